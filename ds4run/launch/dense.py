@@ -6,12 +6,12 @@ from gguf import GGML_QUANT_SIZES
 
 from ds4run.backends.formats import MATVEC_TOKENS, ExpertFormat, Format, is_float
 from ds4run.backends.instances import instance
+from ds4run.launch import tiles
 from ds4run.launch.activations import FEW_TOKENS, Activations, dot_layout, tile_layout
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 
 BLOCK_THREADS = 256
-TILE_SIZE = 128  # the rows and the tokens of a GPU block in kernels/gpu/matmul.hip
 
 
 @dataclass(frozen=True)
@@ -86,17 +86,19 @@ def linear(
     tokens, rows, columns = x.rows, weights.rows, weights.columns
     x.values.expect(tokens, columns)
     out = queue.scratch.take((tokens, rows)) if out is None else out.expect(tokens, rows)
-    lanes = team_lanes(queue, weights.format, columns)
 
     if layout := tile_layout(queue, weights.format) if tokens > FEW_TOKENS else None:
         layout = x.allowed(layout)
         kernel = instance("matmul", weights.format, layout)
-        grid = (ceil_div(rows, TILE_SIZE), ceil_div(tokens, TILE_SIZE))
-    else:
-        layout = x.allowed(dot_layout(queue, weights.format))
-        at_once = MATVEC_TOKENS[0] if tokens == 1 else MATVEC_TOKENS[-1]
-        kernel = instance("matvec", weights.format, layout, *[at_once] * queue.traits.gpu)
-        grid = (ceil_div(rows * lanes, BLOCK_THREADS), ceil_div(tokens, at_once))
+        inputs = x.in_layout(queue, layout)
+        tiles.matmul(queue, kernel, weights.blocks, inputs, columns, scale, out, accumulate)
+        return out
+
+    lanes = team_lanes(queue, weights.format, columns)
+    layout = x.allowed(dot_layout(queue, weights.format))
+    at_once = MATVEC_TOKENS[0] if tokens == 1 else MATVEC_TOKENS[-1]
+    kernel = instance("matvec", weights.format, layout, *[at_once] * queue.traits.gpu)
+    grid = (ceil_div(rows * lanes, BLOCK_THREADS), ceil_div(tokens, at_once))
     queue.launch(
         kernel,
         grid,

@@ -11,11 +11,12 @@ from ds4run.launch.activations import (
     dot_layout,
     tile_layout,
 )
-from ds4run.launch.dense import BLOCK_THREADS, TILE_SIZE, team_lanes
+from ds4run.launch.dense import BLOCK_THREADS, team_lanes
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.routing import Route, SortedPairs, sort_pairs
 from ds4run.launch.signatures import Argument, constant
+from ds4run.launch.tiles import TILE_SIZE
 
 # The length of the cold list is known only on the device, so this many rows of blocks loop over it.
 _PAIRS_AT_ONCE = 64

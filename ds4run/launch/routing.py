@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ds4run.backends.instances import instance
-from ds4run.launch.dense import BLOCK_THREADS, TILE_SIZE
+from ds4run.launch.dense import BLOCK_THREADS
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.signatures import constant
+from ds4run.launch.tiles import TILE_SIZE
 
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 

@@ -71,7 +71,17 @@ struct MatvecArgs {
     float scale;
 };
 
-using MatmulArgs = MatvecArgs;
+// The same for many tokens.
+struct MatmulArgs {
+    const u8* weights;
+    const void* x;
+    const float* residual;  // optional; may be `out`
+    float* out;
+    int tokens;
+    int rows;
+    int columns;
+    float scale;
+};
 
 // One matrix of each pair's expert times its input, or gate and up together with their SwiGLU.
 struct ExpertMatvecArgs {
