@@ -71,6 +71,7 @@ def matrix_core_layout(weights: ExpertFormat) -> str | None:
 def product_kernels(gpu: bool, matrix_cores: bool) -> Iterator[Kernel]:
     yield from (("quantize",), ("expert_sum",), ("silu_and_mul",), ("clear",), ("pad_pairs",))
     if matrix_cores:
+        yield ("sum_splits",)
         yield from (("to_half", layout) for layout in ("HalfRow", "HalfPairRow"))
     for weights in FORMATS:
         yield from _dense_kernels(weights, gpu, matrix_cores)

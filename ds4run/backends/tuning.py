@@ -13,13 +13,24 @@ from ds4run.files import atomic_path, cache_folder
 
 VERSION = 1
 
-CHOICES = {"lane_pieces": (2, 4, 8), "attention_splits": (8, 16, 32)}
+Choices = dict[str, tuple[int, ...]]
+
+DECODE_CHOICES: Choices = {"lane_pieces": (2, 4, 8), "attention_splits": (8, 16, 32)}
+PROMPT_CHOICES: Choices = {
+    "block_tokens": (32, 64, 128),
+    "split_blocks": (64, 128, 256),
+    "hot_rows": (2, 4, 8),
+}
+CHOICES = DECODE_CHOICES | PROMPT_CHOICES
 
 
 @dataclass(frozen=True)
 class Tuning:
     lane_pieces: int  # of a row of weights, the fewest that each lane of its team should take
     attention_splits: int  # the parts into which decoding divides the keys
+    block_tokens: int = 128  # the most tokens that share one decoding of a tile of weights
+    split_blocks: int = 64  # a dense product splits its columns until it has up to so many blocks
+    hot_rows: int = 8  # the pairs that put an expert on the hotlist
 
 
 CPU = Tuning(lane_pieces=2, attention_splits=4)
@@ -27,19 +38,24 @@ CPU = Tuning(lane_pieces=2, attention_splits=4)
 # An H100 waits on latency, so it wants many short lanes. On AMD, a lane's fixed instructions would
 # outnumber those for two pieces: see `python -m benchmarks.amd_kernels`. That row is not timed.
 _VENDORS = {
-    "cuda": Tuning(lane_pieces=2, attention_splits=32),
+    "cuda": Tuning(lane_pieces=2, attention_splits=32, split_blocks=256, hot_rows=4),
     "rocm": Tuning(lane_pieces=4, attention_splits=32),
 }
 
 
 def tuning_for(vendor: str, card: str) -> Tuning:
-    """What was saved for this card; or its vendor's, if that is absent, damaged or newer."""
+    """What was saved for this card; or its vendor's, if that is absent, damaged or newer.
+
+    A file may lack the settings for prompts, which then stay the vendor's.
+    """
+    default = _VENDORS[vendor]
     with suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
-        stored = json.loads(_path(card).read_bytes())
+        stored = {name: getattr(default, name) for name in PROMPT_CHOICES}
+        stored = stored | json.loads(_path(card).read_bytes())
         settings = {name: known[known.index(stored[name])] for name, known in CHOICES.items()}
         if stored["version"] == VERSION:
             return Tuning(**settings)
-    return _VENDORS[vendor]
+    return default
 
 
 def save_tuning(card: str, tuning: Tuning) -> Path:

@@ -20,7 +20,7 @@ from ds4run.launch import dense, moe
 from ds4run.launch.activations import FEW_TOKENS
 from ds4run.launch.routing import HOT_ROWS, Route, padded_pairs
 from ds4run.launch.scaled import row_addresses, scaled_matrices
-from ds4run.launch.tiles import TILE_SIZE
+from ds4run.launch.tiles import LEAST_SPLIT_COLUMNS, TILE_SIZE
 
 _EXPERTS, _DIM = 4, 256
 _ROUNDING = 2.0**-23  # a fused multiply-add may change the last bit
@@ -58,7 +58,7 @@ def _dense(weights: Format, mode: Mode, trial: Trial) -> Arrays:
     """Each is (tokens, rows, columns), and none fills a whole number of tiles."""
     shapes = [(1, 37, 2304), (5, 37, 1280), (FEW_TOKENS + 1, 37, 256)]
     if mode is Mode.MATRIX:
-        shapes = [(TILE_SIZE + 3, TILE_SIZE + 11, 512)]
+        shapes = [(TILE_SIZE + 3, TILE_SIZE + 11, 2 * LEAST_SPLIT_COLUMNS)]
     results: Arrays = []
     for tokens, rows, columns in shapes:
         x, matrix = trial.activations(tokens, columns), trial.matrix(weights, rows, columns)

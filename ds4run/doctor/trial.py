@@ -17,6 +17,7 @@ from ds4run.launch.activations import Activations
 from ds4run.launch.dense import Matrix
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
+from ds4run.launch.routing import HOT_ROWS
 from ds4run.synthetic.blocks import random_blocks
 
 Arrays = list[NDArray[Any]]
@@ -53,7 +54,8 @@ class Trial(Arena):
         self.backend = backend
         self.rng = np.random.default_rng(0)
         self.queue = Queue(backend, self, precise=mode is Mode.PRECISE)
-        self.queue.traits = replace(backend.traits, matrix_cores=mode is Mode.MATRIX)
+        tuning = replace(backend.traits.tuning, hot_rows=HOT_ROWS)  # so that both sides sort alike
+        self.queue.traits = replace(backend.traits, matrix_cores=mode is Mode.MATRIX, tuning=tuning)
         self._cleanup = ExitStack()
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> Array:

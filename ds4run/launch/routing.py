@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from ds4run.backends.instances import instance
+from ds4run.backends.tuning import CHOICES
 from ds4run.launch.dense import BLOCK_THREADS
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.signatures import constant
-from ds4run.launch.tiles import TILE_SIZE
 
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 
-HOT_ROWS = 8  # the pairs that put an expert on the hotlist
+HOT_ROWS = max(CHOICES["hot_rows"])  # so many pairs put an expert on the hotlist of any device
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ def route(queue: Queue, logits: Array, router: Router, token_ids: Array | None =
 
 def sort_pairs(queue: Queue, ids: Array, experts: int, hotlist: bool = True) -> SortedPairs:
     """Without `hotlist`, every expert is cold."""
-    pairs = ids.size
-    hot_rows = HOT_ROWS if hotlist else pairs + 1
-    tile_rows = TILE_SIZE if queue.traits.gpu else pairs  # a CPU panel serves any number of tokens
+    pairs, tuning = ids.size, queue.traits.tuning
+    hot_rows = tuning.hot_rows if hotlist else pairs + 1
+    tile_rows = tuning.block_tokens if queue.traits.gpu else pairs  # a CPU panel serves any number
     return _sort(queue, ids, experts, hot_rows, tile_rows)
 
 
@@ -112,6 +112,8 @@ def padded_pairs(
 def _sort(queue: Queue, ids: Array, experts: int, hot_rows: int, tile_rows: int) -> SortedPairs:
     pairs = ids.size
     most_tiles = min(experts, pairs // hot_rows) + pairs // tile_rows
+    # The lists take the same room under every tuning, so that it can change after the plan.
+    tile_room = min(experts, pairs) + pairs // min(tile_rows, *CHOICES["block_tokens"])
 
     def integers(*shape: int) -> Array:
         return queue.scratch.take(shape, np.int32)
@@ -119,8 +121,8 @@ def _sort(queue: Queue, ids: Array, experts: int, hot_rows: int, tile_rows: int)
     counts = integers(experts)
     result = SortedPairs(
         hot=integers(pairs),
-        cold=integers(min(pairs, experts * (hot_rows - 1))),
-        tiles=integers(max(most_tiles, 1), 3),
+        cold=integers(min(pairs, experts * (max(hot_rows, HOT_ROWS) - 1))),
+        tiles=integers(max(tile_room, 1), 3).rows(0, max(most_tiles, 1)),
         tile_count=integers(1),
         cold_count=integers(1),
     )

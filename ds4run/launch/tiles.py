@@ -1,10 +1,16 @@
 """Products for many tokens: tiles on a GPU's matrix cores, and panels on the CPU."""
 
-from ds4run.backends.instances import Instance
+from ds4run.backends.instances import Instance, instance
+from ds4run.backends.tuning import CHOICES
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 
-TILE_SIZE = 128  # the rows and the tokens of a GPU block in kernels/gpu/matmul.hip
+TILE_SIZE = 128  # the rows, and the most tokens, of a GPU block in kernels/gpu/matmul.hip
+
+# Four steps of that kernel, which is about what it costs a block to start and to finish.
+LEAST_SPLIT_COLUMNS = 256
+
+_SUM_THREADS = 256
 
 
 def matmul(
@@ -17,17 +23,48 @@ def matmul(
     out: Array,
     accumulate: bool,
 ) -> None:
-    """The tiled half of `dense.linear`. `x` is in the kernel's layout."""
-    tokens, rows = out.shape
-    queue.launch(
-        kernel,
-        (ceil_div(rows, TILE_SIZE), ceil_div(tokens, TILE_SIZE)),
-        weights=weights,
-        x=x,
-        residual=out if accumulate else None,
-        out=out,
-        tokens=tokens,
-        rows=rows,
-        columns=columns,
-        scale=scale,
-    )
+    """The tiled half of `dense.linear`. `x` is in the kernel's layout.
+
+    A product with too few blocks to fill a GPU splits its columns, and then adds up the parts.
+    """
+    (tokens, rows), tuning = out.shape, queue.traits.tuning
+    row_blocks, token_blocks = ceil_div(rows, TILE_SIZE), ceil_div(tokens, tuning.block_tokens)
+    most_splits = columns // LEAST_SPLIT_COLUMNS if queue.traits.gpu else 1
+    splits = max(min(tuning.split_blocks // (row_blocks * token_blocks), most_splits), 1)
+    residual = out if accumulate else None
+    with queue.scratch.scope():
+        room = _room_for_parts(queue, tokens, rows, most_splits)
+        parts = room.view((splits, tokens, rows)) if room and splits > 1 else None
+        queue.launch(
+            kernel,
+            (splits * row_blocks, token_blocks),
+            weights=weights,
+            x=x,
+            residual=None if parts else residual,
+            out=parts or out,
+            tokens=tokens,
+            rows=rows,
+            columns=columns,
+            block_tokens=tuning.block_tokens,
+            splits=splits,
+            scale=scale,
+        )
+        if parts:
+            queue.launch(
+                instance("sum_splits"),
+                (ceil_div(out.size, _SUM_THREADS), 1),
+                parts=parts,
+                residual=residual,
+                out=out,
+                values=out.size,
+                splits=splits,
+            )
+
+
+def _room_for_parts(queue: Queue, tokens: int, rows: int, most_splits: int) -> Array | None:
+    """Enough for any tuning and for any fewer tokens, since the plan rehearses only the most."""
+    blocks = max(CHOICES["split_blocks"])
+    if most_splits < 2 or 2 * ceil_div(rows, TILE_SIZE) > blocks:
+        return None
+    values = min(most_splits * tokens * rows, blocks * TILE_SIZE * min(rows, TILE_SIZE))
+    return queue.scratch.take((values,))

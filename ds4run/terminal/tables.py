@@ -60,12 +60,13 @@ def print_tuning(report: TuningReport) -> None:
     rows = [
         (
             *vars(each.tuning).values(),
+            each.test,
             f"{each.tokens_per_second:,.1f}",
             "kept" if each.tuning == report.best else "",
         )
         for each in report.attempts
     ]
-    _print_table((*map(_label, vars(report.best)), "Tokens/s", ""), rows)
+    _print_table((*map(_label, vars(report.best)), "Test", "Tokens/s", ""), rows)
 
 
 def print_inspection(found: Inspection) -> None:

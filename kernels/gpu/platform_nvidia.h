@@ -141,6 +141,18 @@ struct Operand {
         return tile;
     }
 
+    // The same, into the pairs of registers that a product's right side needs, which saves moves.
+    INLINE_METHOD static Operand load_right(const Half* shared, int pitch) {
+        const int lane = thread_index() & 31;
+        Operand tile;
+        u32* w = tile.words.at;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[0]), "=r"(w[2]), "=r"(w[1]), "=r"(w[3])
+                     : "r"(lane_address(shared, (lane & 7) + (lane >> 4 << 3), lane & 8, pitch))
+                     : "memory");
+        return tile;
+    }
+
     // The same, where it is at k * pitch + row.
     INLINE_METHOD static Operand load_transposed(const Half* shared, int pitch) {
         const int lane = thread_index() & 31;

@@ -85,6 +85,10 @@ struct Operand {
         return {load_values<RightFragment>(reinterpret_cast<const _Float16*>(shared), pitch)};
     }
 
+    INLINE_METHOD static Operand load_right(const Half* shared, int pitch) {
+        return load(shared, pitch);
+    }
+
     // Its k are in the order of a Tile's columns, so that Tile::operand need not move any value.
     INLINE_METHOD static Operand load_transposed(const Half* shared, int pitch) {
         Operand tile;

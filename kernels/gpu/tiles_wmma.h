@@ -21,6 +21,10 @@ struct Operand {
         return {*reinterpret_cast<const Aligned*>(start)};
     }
 
+    INLINE_METHOD static Operand load_right(const Half* shared, int pitch) {
+        return load(shared, pitch);
+    }
+
     INLINE_METHOD static Operand load_transposed(const Half* shared, int pitch) {
         const Half* start = shared + first_k() * pitch + (thread_index() & 15);
         Operand tile;

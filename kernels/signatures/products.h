@@ -76,11 +76,22 @@ struct MatmulArgs {
     const u8* weights;
     const void* x;
     const float* residual;  // optional; may be `out`
-    float* out;
+    float* out;             // [splits, tokens, rows]
     int tokens;
     int rows;
     int columns;
+    int block_tokens;  // GPU: the tokens of one block
+    int splits;        // GPU: the parts of the columns, each with its own result and no residual
     float scale;
+};
+
+// out = residual + the sum of a product's splits, in their order
+struct SumSplitsArgs {
+    const float* parts;     // [splits, values]
+    const float* residual;  // optional; may be `out`
+    float* out;
+    int values;
+    int splits;
 };
 
 // One matrix of each pair's expert times its input, or gate and up together with their SwiGLU.

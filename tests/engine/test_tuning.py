@@ -5,7 +5,7 @@ import pytest
 
 import ds4run
 from ds4run import tune
-from ds4run.backends.tuning import CHOICES, Tuning, save_tuning, tuning_for
+from ds4run.backends.tuning import DECODE_CHOICES, PROMPT_CHOICES, Tuning, save_tuning, tuning_for
 from ds4run.bench import Workload
 from tests.support.running import logits_in_chunks, random_ids, row_errors
 from tests.support.tiny_models import write_random_model
@@ -29,7 +29,7 @@ def model(device, tmp_path):
 def test_every_setting_changes_only_rounding(model, device):
     results = []
     with ds4run.Session(model, device, context=4, batch_size=1) as session:
-        for settings in zip(*CHOICES.values(), strict=True):
+        for settings in zip(*DECODE_CHOICES.values(), strict=True):
             session.engine._runtime.retune(Tuning(*settings))
             results.append(logits_in_chunks(session, random_ids(2), [1]))
     for later in results[1:]:
@@ -37,17 +37,22 @@ def test_every_setting_changes_only_rounding(model, device):
 
 
 def test_the_fastest_is_saved_and_used(model, device, monkeypatch):
-    run_bench, fastest = tune.run_bench, Tuning(8, 16)
+    run_bench, fastest = tune.run_bench, Tuning(8, 16, 64, 128, 2)
 
-    def timed_by_rule(session, *arguments):
-        report, now = run_bench(session, *arguments), session.engine._runtime.queue.traits.tuning
-        speed = 1 + (now.lane_pieces == 8) + (now.attention_splits == 16)
+    def timed_by_rule(session, load, progress):
+        report, now = (
+            run_bench(session, load, progress),
+            session.engine._runtime.queue.traits.tuning,
+        )
+        timed = DECODE_CHOICES if load.steps else PROMPT_CHOICES
+        speed = 1 + sum(getattr(now, name) == getattr(fastest, name) for name in timed)
         return replace(report, timings=[replace(report.timings[-1], tokens_per_second=speed)])
 
     monkeypatch.setattr(tune, "run_bench", timed_by_rule)
     with ds4run.Session(model, device, context=4) as session:
         report = tune.tune(session, LOAD)
-    assert (report.best, len(report.attempts)) == (fastest, 5)
+    assert report.best == fastest
+    assert [each.test for each in report.attempts] == 5 * ["decode"] + 7 * ["prompts"]
     assert Path(report.path).exists()
     with ds4run.Engine(model, device, context=4) as engine:
         assert engine._runtime.queue.traits.tuning == fastest
@@ -60,3 +65,9 @@ def test_only_a_sound_file_of_version_1_counts(version, pieces, expected):
     path = save_tuning("Radeon 8060S, gfx1151", Tuning(2, 8))
     path.write_text(f'{{"version": {version}, "lane_pieces": {pieces}, "attention_splits": 32}}')
     assert tuning_for("rocm", "Radeon 8060S, gfx1151") == Tuning(expected, 32)
+
+
+def test_a_file_without_settings_for_prompts_takes_the_vendors():
+    default, path = tuning_for("cuda", "H100"), save_tuning("H100", Tuning(2, 8))
+    path.write_text('{"version": 1, "lane_pieces": 8, "attention_splits": 16}')
+    assert tuning_for("cuda", "H100") == replace(default, lane_pieces=8, attention_splits=16)

@@ -7,11 +7,12 @@ import pytest
 from gguf import GGMLQuantizationType as Q
 
 from ds4run.backends.formats import FLOAT_FORMATS, FORMATS
+from ds4run.backends.tuning import CHOICES
 from ds4run.experts.layer import RoutedExperts
 from ds4run.experts.store import ResidentExperts
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch.moe import ExpertShape
-from ds4run.launch.routing import Route
+from ds4run.launch.routing import HOT_ROWS, Route
 from ds4run.progress import silent
 from tests.kernels import cases
 from tests.support.references import reference_experts
@@ -21,7 +22,8 @@ from tests.support.rig import relative_error
 Q8_LAYER_ERROR = 3 * cases.Q8_ERROR
 
 
-def layer_error(rig, shape, ids, x=None):
+def layer_error(rig, shape, ids, x=None, hot_rows=HOT_ROWS):
+    rig.tune(hot_rows=hot_rows)
     x = rig.normal(len(ids), shape.dim) if x is None else x
     gate, up = (
         rig.weights(kind, shape.count, shape.hidden, shape.dim) for kind in (shape.gate, shape.up)
@@ -88,6 +90,19 @@ def test_only_hot_experts(rig):
     """Each fills one block of tokens, and starts another."""
     shape = ExpertShape(2, 160, 96, Q.Q8_0, Q.Q8_0, Q.Q8_0)
     assert layer_error(rig, shape, np.tile([1, 0], (131, 1))) < Q8_LAYER_ERROR
+
+
+@pytest.mark.parametrize(
+    ("hot_rows", "block_tokens"),
+    list(zip(CHOICES["hot_rows"], CHOICES["block_tokens"], strict=True)),
+)
+def test_every_size_of_tile_and_of_hotlist(rig, hot_rows, block_tokens):
+    """The experts' pairs end on each side of a threshold, a tile of 16 and a band of 32."""
+    rig.tune(block_tokens=block_tokens)
+    counts = [hot_rows - 1, hot_rows, 16, 17, 32, 33, 65, 97]
+    ids = rig.rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None]
+    shape = ExpertShape(len(counts), 72, 24, Q.F16, Q.F16, Q.F16)
+    assert layer_error(rig, shape, ids, hot_rows=hot_rows) < cases.FLOAT_ERROR
 
 
 def test_more_chosen_experts_than_a_block_has_teams(rig):

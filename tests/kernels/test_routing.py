@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ds4run.launch.routing import HOT_ROWS, SCORINGS, Router, route, sort_pairs
+from ds4run.launch.routing import SCORINGS, Router, route, sort_pairs
 from tests.support.references import reference_route
 
 
@@ -44,7 +44,8 @@ def test_sort_pairs(rig, hotlist, tokens, top_k, experts):
     hot, cold, tiles, tile_count, cold_count = map(rig.get, vars(result).values())
 
     order = np.argsort(ids.ravel(), kind="stable")
-    is_hot = hotlist & (np.bincount(ids.ravel())[ids.ravel()[order]] >= HOT_ROWS)
+    hot_rows = rig.queue.traits.tuning.hot_rows
+    is_hot = hotlist & (np.bincount(ids.ravel())[ids.ravel()[order]] >= hot_rows)
     np.testing.assert_array_equal(cold[: cold_count[0]], order[~is_hot])
     listed = []
     for expert, first, count in tiles[: tile_count[0]]:

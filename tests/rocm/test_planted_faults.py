@@ -17,7 +17,11 @@ from tests.support.running import random_ids
 from tests.support.targets import interpreted
 from tests.support.tiny_models import write_random_model
 
-INSTANCES = [instance("to_half", "HalfRow"), instance("matmul", Q.Q8_0, "HalfRow")]
+INSTANCES = [
+    instance("to_half", "HalfRow"),
+    instance("sum_splits"),
+    instance("matmul", Q.Q8_0, "HalfRow"),
+]
 
 RDNA3_COLUMN = "return 2 * element + (thread_index() >> 4 & 1);"
 RDNA4_COLUMN = "return element + (thread_index() & 16) / 2;"
@@ -50,12 +54,14 @@ def test_a_wrong_fragment_layout(tmp_path, card, right, wrong):
 @pytest.mark.parametrize(
     ("card", "before_it"),
     [
-        pytest.param("gfx1151", "inputs + own_place, slice);", id="before reading"),
-        pytest.param("gfx1201", "multiply_step(weights, inputs, tokens);", id="before refilling"),
+        pytest.param(
+            "gfx1151", "inputs.store_to(shared.step.inputs, tokens);", id="before reading"
+        ),
+        pytest.param("gfx1201", "multiply_step();", id="before refilling"),
     ],
 )
 def test_a_missing_barrier(tmp_path, card, before_it):
-    edit = Edit("gpu/matmul.hip", f"{before_it}\n{' ' * 16}barrier();", before_it)
+    edit = Edit("gpu/matmul.hip", f"{before_it}\n{' ' * 12}barrier();", before_it)
     folder = build_mutant(tmp_path, card, INSTANCES, edit)
     with pytest.raises(KernelFault, match=r"ds4run_matmul_Q8_0.*LDS race"):
         check_product(folder, card)

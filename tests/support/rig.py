@@ -1,5 +1,7 @@
 """Runs single operations on a back end, in a way that shows stray and missing writes."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 
@@ -30,6 +32,10 @@ class Rig:
         self.memory = SeparateAllocations(backend)
         self.queue = Queue(backend, self.memory)
         self.rng = np.random.default_rng(0)
+
+    def tune(self, **settings):
+        traits = self.queue.traits
+        self.queue.traits = replace(traits, tuning=replace(traits.tuning, **settings))
 
     def put(self, values):
         array = self.memory.take(values.shape, values.dtype)

@@ -1,0 +1,53 @@
+"""The ways to divide a dense product of many tokens among blocks."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+from gguf import GGMLQuantizationType as Q
+
+from ds4run.backends.base import Traits
+from ds4run.backends.tuning import CPU, PROMPT_CHOICES
+from ds4run.launch.activations import FEW_TOKENS, Activations
+from ds4run.launch.dense import Matrix, linear
+from ds4run.launch.memory import Arena, Array
+from ds4run.launch.queue import Queue, Rehearsal
+from ds4run.launch.routing import sort_pairs
+from tests.kernels import cases
+from tests.support.rig import relative_error
+
+
+@pytest.mark.parametrize("kind", [Q.F16, Q.Q8_0, Q.Q6_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(("block_tokens", "split_blocks"), [(128, 1), (64, 12), (32, 64)])
+def test_blocks_of_tokens_and_splits_of_columns(rig, kind, block_tokens, split_blocks):
+    """One, three and five splits. Q6_K's three part a block whose runs lie in two steps."""
+    if not rig.queue.traits.matrix_cores:
+        pytest.skip("only matrix cores divide their work so")
+    rig.tune(block_tokens=block_tokens, split_blocks=split_blocks)
+    matrix, weights = rig.matrix(kind, 131, cases.ragged_width(kind, 1290))
+    x, residual = rig.normal(67, matrix.columns), rig.normal(67, 131)
+    out = rig.put(residual)
+    linear(rig.queue, rig.activations(x), matrix, scale=0.5, out=out, accumulate=True)
+    limit = cases.FLOAT_ERROR if kind == Q.F16 else cases.HALF_ERROR
+    assert relative_error(rig.get(out), residual + 0.5 * x @ weights.T) < limit
+
+
+def scratch_of(tuning, tokens, rows):
+    queue = Queue(Rehearsal(Traits(True, True, False, tuning)), Arena())
+    x = Activations(Array.at(0, (tokens, 4096), "f4"))
+    linear(queue, x, Matrix(Array.at(0, (rows, 2 * 4096)), Q.F16))
+    sort_pairs(queue, Array.at(0, (tokens, 6), "i4"), experts=rows)
+    return queue.scratch.size
+
+
+@pytest.mark.parametrize("rows", [24, 1000])
+def test_the_scratch_of_the_largest_batch_serves_any_batch_and_tuning(rows):
+    tunings = [
+        replace(CPU, **dict(zip(PROMPT_CHOICES, values, strict=True)))
+        for values in product(*PROMPT_CHOICES.values())
+    ]
+    sizes = []
+    for tokens in (FEW_TOKENS + 1, 128, 129, 512, 513, 2048, 2049, 4096):
+        (size,) = {scratch_of(tuning, tokens, rows) for tuning in tunings}
+        sizes.append(size)
+    assert sizes == sorted(sizes)
