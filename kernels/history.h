@@ -102,9 +102,15 @@ struct LatentKeys {
                 lesser(count, (split + 1) * each)};
     }
 
-    INLINE_METHOD const float* row(int key) const {
+    // Among the compressed rows, if the key is one.
+    INLINE_METHOD int index(int key) const {
+        return selected && key >= in_window ? selected[key - in_window] : key - in_window;
+    }
+
+    INLINE_METHOD const float* row(int key, int index) const {
         if (key < in_window) return recent.row(oldest + key);
-        const int index = selected ? selected[key - in_window] : key - in_window;
         return compressed + i64(index) * recent.columns;
     }
+
+    INLINE_METHOD const float* row(int key) const { return row(key, index(key)); }
 };

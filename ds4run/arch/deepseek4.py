@@ -10,6 +10,7 @@ from ds4run.arch.keys import Keys
 from ds4run.arch.layers import Sizes, Step
 from ds4run.arch.rope import Rope
 from ds4run.arch.weights import Weights
+from ds4run.backends.formats import is_float
 from ds4run.launch import latent, streams
 from ds4run.launch.activations import Activations
 from ds4run.launch.dense import Matrix, dequantize, linear, rms_norm
@@ -154,9 +155,9 @@ class Attention:
 
         latent.turn_heads(queue, q, head_dim, rotations, self.sizes.epsilon)
         latent.turn_heads(queue, kv, head_dim, rotations, self.sizes.epsilon, self.attn_kv_a_norm)
-        latent.attend_latent(
-            queue, q, kv, state.window, self.attn_sinks, positions, state.compressed, selected
-        )
+        halves = not is_float(self.attn_q_b.format)  # float weights take float activations
+        older, sinks = state.compressed, self.attn_sinks
+        latent.attend_latent(queue, q, kv, state.window, sinks, positions, older, selected, halves)
         # Values carry their keys' rotation. Turning back by the query's leaves only the distance.
         latent.turn_heads(queue, q, head_dim, rotations, backwards=True)
         queue.mark("attention")

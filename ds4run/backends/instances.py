@@ -80,6 +80,7 @@ def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]
         found += [instance("attend_latent", dim) for dim in LATENT_DIMS]
     if matrix_cores:
         found.append(instance("attend_wide", KV_LAYOUTS["f16"], MLA_DIM))
+        found += [instance("attend_latent_tiles", dim) for dim in LATENT_DIMS]
     for layout in KV_LAYOUTS.values():
         found += _attention_instances(layout, gpu, matrix_cores)
     found += [instance(*kernel) for kernel in product_kernels(gpu, matrix_cores)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ds4run.backends.formats import Format
 from ds4run.backends.instances import LATENT_DIMS
-from ds4run.doctor.trial import FLOAT_ERROR, Arrays, Check, Trial
+from ds4run.doctor.trial import FLOAT_ERROR, HALF_ERROR, Arrays, Check, Mode, Trial
 from ds4run.launch import latent, streams
 from ds4run.launch.activations import FEW_TOKENS
 from ds4run.launch.memory import Array
@@ -16,11 +16,14 @@ _FIRST, _RATIO, _TOP_K = 1203, 4, 40
 _ROWS = _FIRST // _RATIO + FEW_TOKENS
 
 
-def latent_checks() -> Iterator[Check]:
+def latent_checks(modes: list[Mode]) -> Iterator[Check]:
     yield Check("hyper-connection", "4 streams", _hyper_connection, FLOAT_ERROR)
     yield Check("compressor", "ratio 4", _compressor, FLOAT_ERROR)
     for dim in LATENT_DIMS:
-        yield Check("latent attention", f"head {dim}", partial(_attention, dim), FLOAT_ERROR)
+        family, case, work = "latent attention", f"head {dim}", partial(_attention, dim)
+        yield Check(family, case, work, FLOAT_ERROR)
+        if Mode.MATRIX in modes:
+            yield Check(family, case, work, HALF_ERROR, Mode.MATRIX)
 
 
 def _random(trial: Trial, *shape: int) -> Array:
@@ -70,6 +73,8 @@ def _attention(dim: int, trial: Trial) -> Arrays:
         older, selected = latent.Compressed(_RATIO, rows, rows, rows), _selection(trial, tokens)
         sinks, where = _random(trial, 4), _positions(trial, tokens)
         latent.turn_heads(trial.queue, queries, dim, _random(trial, tokens, 8, 2), epsilon=1e-6)
-        latent.attend_latent(trial.queue, queries, batch, ring, sinks, where, older, selected)
+        latent.attend_latent(
+            trial.queue, queries, batch, ring, sinks, where, older, selected, halves=True
+        )
         results += trial.read(queries, ring, selected)
     return results

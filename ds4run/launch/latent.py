@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ds4run.backends.instances import LATENT_DIMS, instance
-from ds4run.launch.activations import Activations
+from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.attention import BLOCK_WARPS, Splits
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 
 _WARP_HEADS = 4  # of attend_latent in kernels/gpu/latent.hip
+_BLOCK_HEADS = 32  # of kernels/gpu/latent_tiles.hip
 _BLOCK_KEYS = 128  # of score_rows in kernels/gpu/indexer.hip
 
 # How many rows are visible is known only on the device, so about this many blocks loop over them.
@@ -157,15 +158,24 @@ def attend_latent(
     positions: Array,
     compressed: Compressed | None = None,
     selected: Array | None = None,
+    halves: bool = False,
 ) -> None:
-    """Replaces `queries` by what they find, and moves the window on."""
+    """Replaces `queries` by what they find, and moves the window on.
+
+    `halves` allows rounding the queries and rows that far, so that many tokens take matrix cores.
+    """
     tokens, heads, (window, head_dim) = len(queries), len(sinks), ring.shape
     padded_dim = [min(dim for dim in LATENT_DIMS if dim >= head_dim)] if queue.traits.gpu else []
     with queue.scratch.scope():
         splits = Splits(queue, Activations(queries.expect(tokens, heads * head_dim)), heads)
+        if halves and tokens > FEW_TOKENS and queue.traits.matrix_cores and not queue.precise:
+            template, blocks = "attend_latent_tiles", ceil_div(heads, _BLOCK_HEADS)
+        else:
+            warps = ceil_div(heads, _WARP_HEADS) * splits.count
+            template, blocks = "attend_latent", ceil_div(warps, BLOCK_WARPS)
         queue.launch(
-            instance("attend_latent", *padded_dim),
-            (tokens, ceil_div(ceil_div(heads, _WARP_HEADS) * splits.count, BLOCK_WARPS)),
+            instance(template, *padded_dim),
+            (tokens, blocks),
             queries=queries,
             batch=batch.expect(tokens, head_dim),
             ring=ring,

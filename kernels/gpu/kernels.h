@@ -41,4 +41,5 @@ INLINE int wave_index() { return thread_index() / Tile::LANES; }
 #include "gpu/matmul.hip"
 #include "gpu/attention_tiles.hip"
 #include "gpu/attention_wide.hip"
+#include "gpu/latent_tiles.hip"
 #endif

@@ -95,3 +95,5 @@ struct AttendLatentArgs {
     int splits;
     float scale;
 };
+
+using AttendLatentTilesArgs = AttendLatentArgs;

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from ds4run.launch import latent
-from tests.kernels.cases import FLOAT_ERROR
+from ds4run.launch.activations import FEW_TOKENS
+from tests.kernels.cases import FLOAT_ERROR, HALF_ERROR
 from tests.support.rig import relative_error
 
 ROPE_DIMS = 8
+# Scores of deviation 2, from operands rounded to halves, move the weights of the softmax.
+SCORE_ERROR = 2 * HALF_ERROR
 
 
 def positions(rig, first, tokens):
@@ -110,8 +113,11 @@ def test_select_rows(rig, first, tokens, heads, head_dim, top_k, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", ["window alone", "all compressed", "selected"])
-@pytest.mark.parametrize(("heads", "head_dim"), [(9, 512), (3, 40), (4, 136)])
-def test_attend_latent(rig, rows, heads, head_dim):
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "halves"),
+    [(9, 512, False), (3, 40, False), (4, 136, False), (18, 512, True), (35, 40, True)],
+)
+def test_attend_latent(rig, rows, heads, head_dim, halves):
     sizes, window, ratio, top_k = [1, 3, 40, 1, 9, 2], 37, 4, 6
     tokens = sum(sizes)
     queries, recent = 2 * rig.normal(tokens, heads, head_dim), rig.normal(tokens, head_dim)
@@ -134,6 +140,23 @@ def test_attend_latent(rig, rows, heads, head_dim):
         x = rig.put(queries[start:stop].reshape(stop - start, -1))
         chosen = rig.put(selected[start:stop]) if rows == "selected" else None
         batch, where = rig.put(recent[start:stop]), positions(rig, start, stop - start)
-        latent.attend_latent(rig.queue, x, batch, ring, rig.put(sinks), where, state, chosen)
+        latent.attend_latent(
+            rig.queue, x, batch, ring, rig.put(sinks), where, state, chosen, halves
+        )
         actual = rig.get(x).reshape(-1, heads, head_dim)
-        assert relative_error(actual, expected[start:stop]) < FLOAT_ERROR
+        rounds = halves and rig.queue.traits.matrix_cores and stop - start > FEW_TOKENS
+        limit = SCORE_ERROR if rounds else FLOAT_ERROR
+        assert relative_error(actual, expected[start:stop]) < limit
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_attend_latent_with_large_scores_and_sinks(rig, precise):
+    """Each query is a row, whose score with itself is far past the range of halves."""
+    rig.queue.precise = precise
+    recent, sinks = 300 * rig.normal(FEW_TOKENS + 1, 128), np.array([-1e9, 1e9], np.float32)
+    x, ring = rig.put(np.tile(recent, 2)), rig.memory.take((5, 128))
+    where = positions(rig, 0, len(recent))
+    latent.attend_latent(rig.queue, x, rig.put(recent), ring, rig.put(sinks), where, halves=True)
+    found, sunk = np.split(rig.get(x), 2, axis=1)
+    assert relative_error(found, recent) < (FLOAT_ERROR if precise else HALF_ERROR)
+    assert not sunk.any()
