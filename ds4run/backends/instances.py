@@ -16,7 +16,7 @@ EXTRAS = "WITH_EXTRAS"  # see kernels/signatures/attention.h
 LATENT_DIMS = (128, 512)
 
 _THREADS = {"route": 32, "attend_tiles": 128}
-_BLOCKS_PER_UNIT = {"matmul": 2, "expert_matmul": 2, "attend_tiles": 3}
+_BLOCKS_PER_UNIT = {"matmul": 2, "expert_matmul": 2, "attend_tiles": 3, "delta_solve": 3}
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]
     if matrix_cores:
         found.append(instance("attend_wide", KV_LAYOUTS["f16"], MLA_DIM))
         found += [instance("attend_latent_tiles", dim) for dim in LATENT_DIMS]
+        found += [instance("delta_solve"), instance("delta_carry")]
     for layout in KV_LAYOUTS.values():
         found += _attention_instances(layout, gpu, matrix_cores)
     found += [instance(*kernel) for kernel in product_kernels(gpu, matrix_cores)]

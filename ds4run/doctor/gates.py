@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ds4run.doctor.trial import FLOAT_ERROR, Arrays, Check, Trial
+from ds4run.doctor.trial import FLOAT_ERROR, Arrays, Check, Mode, Trial
 from ds4run.launch.activations import Activations
 from ds4run.launch.delta import DeltaState, DeltaWeights, gated_delta_rule
 from ds4run.launch.gates import add_bias, biased_glu, sigmoid_gate
@@ -12,9 +12,11 @@ from ds4run.launch.routing import Route
 from ds4run.launch.signatures import constant
 
 
-def gate_checks() -> Iterator[Check]:
+def gate_checks(modes: list[Mode]) -> Iterator[Check]:
     yield Check("gates", "biases and sigmoid", _gates, FLOAT_ERROR)
     yield Check("delta net", "head 128", _delta_net, FLOAT_ERROR)
+    if Mode.MATRIX in modes:
+        yield Check("delta net", "head 128, in chunks", _delta_net, FLOAT_ERROR, Mode.MATRIX)
 
 
 def _gates(trial: Trial) -> Arrays:
@@ -38,7 +40,7 @@ def _delta_net(trial: Trial) -> Arrays:
     )
     state = DeltaState.place(trial, weights)
     results: Arrays = []
-    for first, tokens in ((0, 11), (11, 1)):
+    for first, tokens in ((0, 41), (41, 1), (42, 9)):
         widths = (channels, heads * head_dim, heads, heads)
         inputs, gates, alphas, betas = (trial.put(trial.normal(tokens, width)) for width in widths)
         position = trial.put(np.array([first], np.int32))

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ds4run.backends.instances import instance
-from ds4run.launch.activations import Activations
+from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.attention import BLOCK_WARPS
 from ds4run.launch.latent import store_ring
 from ds4run.launch.memory import Arena, Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.signatures import Argument, constant
-
-_BLOCK_ROWS = 32  # of delta_scan in kernels/gpu/delta.hip
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,6 @@ def gated_delta_rule(
     (tokens, channels), (heads, head_dim, _) = inputs.shape, state.matrices.shape
     key_heads, taps = (channels // head_dim - heads) // 2, constant("CONVOLUTION_TAPS")
     out = Activations(queue.scratch.take((tokens, heads * head_dim)))
-    one_launch = queue.traits.gpu and tokens == 1
     arguments: dict[str, Argument] = {
         "inputs": inputs.expect(tokens, (2 * key_heads + heads) * head_dim),
         "alphas": alphas.expect(tokens, heads),
@@ -67,22 +66,42 @@ def gated_delta_rule(
         "state": state.matrices,
         "out": out.values,
         "quantized": None if head_dim % 32 else out.room_to_quantize(queue),
-        "mixed": None if one_launch else queue.scratch.take(inputs.shape),
+        **dict.fromkeys(("mixed", "split_heads", "solutions", "notes")),
         "tokens": tokens,
         "heads": heads,
         "key_heads": key_heads,
         "head_dim": head_dim,
         "epsilon": weights.epsilon,
     }
-    if one_launch:
+    if queue.traits.gpu and tokens == 1:
         queue.launch(instance("delta_step"), (heads, 1), **arguments)
         return out
-    grids = {
-        "delta_mix": (tokens, ceil_div(channels // head_dim, BLOCK_WARPS)),
-        "delta_scan": (heads, ceil_div(head_dim, _BLOCK_ROWS)),
-        "delta_finish": (tokens, ceil_div(heads, BLOCK_WARPS)),
-    }
-    for template, grid in grids.items():
-        queue.launch(instance(template), grid, **arguments)
+    row_groups = ceil_div(head_dim, constant("DELTA_BLOCK_ROWS"))
+    with queue.scratch.scope():
+        if queue.traits.matrix_cores and not queue.precise and tokens > FEW_TOKENS:
+            chunks = ceil_div(tokens, constant("DELTA_CHUNK"))
+            arguments |= _chunk_scratch(queue.scratch, chunks, heads, key_heads)
+            grids = {
+                "delta_solve": (key_heads, chunks),
+                "delta_carry": (row_groups * heads // key_heads, key_heads),
+            }
+        else:
+            arguments["mixed"] = queue.scratch.take(inputs.shape)
+            grids = {
+                "delta_mix": (tokens, ceil_div(channels // head_dim, BLOCK_WARPS)),
+                "delta_scan": (heads, row_groups),
+            }
+        grids["delta_finish"] = (tokens, ceil_div(heads, BLOCK_WARPS))
+        for template, grid in grids.items():
+            queue.launch(instance(template), grid, **arguments)
     store_ring(queue, inputs, state.ring, positions)
     return out
+
+
+def _chunk_scratch(scratch: Arena, chunks: int, heads: int, key_heads: int) -> dict[str, Argument]:
+    chunk, width = constant("DELTA_CHUNK"), constant("MAX_DELTA_DIM")
+    return {
+        "split_heads": scratch.take((chunks, 2 * key_heads, chunk, 2 * width), np.float16),
+        "solutions": scratch.take((chunks, heads, chunk, 4 * chunk), np.float16),
+        "notes": scratch.take((chunks, heads, constant("DELTA_CHUNK_NOTES"))),
+    }

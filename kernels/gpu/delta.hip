@@ -1,10 +1,10 @@
-// The gated delta rule. Each row of a head's state evolves by itself, so the rows run in parallel:
-// a few lanes keep one in registers, and take it through the tokens in order, in floats.
+// The gated delta rule in floats. Each row of a head's state evolves by itself, so the rows run in
+// parallel: a few lanes keep one in registers, and take it through the tokens in order.
 #pragma once
 
 constexpr int STATE_LANES = 8;                     // that share a row
 constexpr int STATE_ROWS = THREADS / STATE_LANES;  // that a block takes at once
-static_assert(MAX_DELTA_DIM == 4 * WARP && STATE_ROWS == WARP);
+static_assert(MAX_DELTA_DIM == 4 * WARP && STATE_ROWS == WARP && STATE_ROWS == DELTA_BLOCK_ROWS);
 
 using StateShare = RowShare<STATE_LANES, MAX_DELTA_DIM / (4 * STATE_LANES)>;
 
@@ -13,6 +13,8 @@ INLINE Quad head_quad(const float* head, int head_dim) {
     return 4 * lane_index() < head_dim ? Quad::load_from(head + 4 * lane_index()) : Quad{};
 }
 
+INLINE float quick_silu(float x) { return x * reciprocal(1.0f + exp_f(-x)); }
+
 INLINE float head_squares(const Quad& quad) {
     float squares = 0.0f;
     UNROLL for (int i = 0; i < 4; i++)
@@ -20,27 +22,70 @@ INLINE float head_squares(const Quad& quad) {
     return reduce_lanes<Sum>(squares);
 }
 
-INLINE Quad mixed_head(const DeltaArgs& a, int token, int any_head) {
-    const Convolution convolution = Convolution::of(a, token);
-    Quad quad = {};
-    if (4 * lane_index() < a.head_dim) {
-        UNROLL for (int i = 0; i < 4; i++)
-            quad.at[i] = convolution.at(any_head * a.head_dim + 4 * lane_index() + i);
-    }
-    const float scale = mixed_scale(a, any_head, head_squares(quad));
-    UNROLL for (int i = 0; i < 4; i++)
-        quad.at[i] *= scale;
-    return quad;
-}
+// One head of the channels for neighbouring tokens, after the convolution and its norm. Tokens past
+// the batch's end are zeros. No load is under a branch, so that all are in flight together.
+template <int TOKENS>
+struct MixedHeads {
+    Quad tokens[TOKENS];
 
-INLINE void finish_head(const DeltaArgs& a, int token, int head, Quad quad) {
+    INLINE_METHOD static MixedHeads of(const DeltaArgs& a, int first_token, int any_head) {
+        constexpr int EARLIER = CONVOLUTION_TAPS - 1;
+        static_assert(CONVOLUTION_TAPS == 4, "a channel's taps are a quad");
+        const bool inside = 4 * lane_index() < a.head_dim;
+        const int channel = any_head * a.head_dim + (inside ? 4 * lane_index() : 0);
+        const int position = *a.position;
+        Quad taps[4], inputs[EARLIER + TOKENS];
+        UNROLL for (int i = 0; i < 4; i++)
+            taps[i] = Quad::load_from(a.taps + CONVOLUTION_TAPS * (channel + i));
+        UNROLL for (int t = 0; t < EARLIER + TOKENS; t++) {
+            const int token = lesser(first_token + t - EARLIER, a.tokens - 1);
+            const int row = token < 0 ? u32(position + token) % CONVOLUTION_TAPS : token;
+            const float* rows = token < 0 ? a.ring : a.inputs;
+            inputs[t] = Quad::load_from(rows + i64(row) * delta_channels(a) + channel);
+        }
+        UNROLL for (int t = 0; t < EARLIER; t++) {
+            if (position + first_token + t < EARLIER) inputs[t] = {};
+        }
+
+        MixedHeads mixed;
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+            const bool present = inside && first_token + t < a.tokens;
+            Quad& quad = mixed.tokens[t];
+            UNROLL for (int i = 0; i < 4; i++) {
+                float sum = 0.0f;
+                UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++)
+                    sum += taps[i].at[tap] * inputs[t + tap].at[i];
+                quad.at[i] = present ? quick_silu(sum) : 0.0f;
+            }
+        }
+        if (any_head >= 2 * a.key_heads) return mixed;
+        UNROLL for (Quad& quad : mixed.tokens) {
+            const float scale = mixed_scale(a, any_head, head_squares(quad));
+            UNROLL for (int i = 0; i < 4; i++)
+                quad.at[i] *= scale;
+        }
+        return mixed;
+    }
+};
+
+// What multiplies a head's result after its norm.
+struct HeadGate {
+    Quad gate, gain;
+
+    INLINE_METHOD static HeadGate fetch(const DeltaArgs& a, int token, int head) {
+        const float* gates = a.gates + (i64(token) * a.heads + head) * a.head_dim;
+        return {head_quad(gates, a.head_dim), head_quad(a.gain, a.head_dim)};
+    }
+
+    INLINE_METHOD float at(int i) const { return gain.at[i] * quick_silu(gate.at[i]); }
+};
+
+INLINE void finish_head(const DeltaArgs& a, int token, int head, Quad quad, const HeadGate& gate) {
     const int columns = a.heads * a.head_dim;
     const i64 start = i64(token) * columns + head * a.head_dim;
-    const Quad gate = head_quad(a.gates + start, a.head_dim);
-    const Quad gain = head_quad(a.gain, a.head_dim);
     const float inverse = 1.0f / sqrt_f(head_squares(quad) / a.head_dim + a.epsilon);
     UNROLL for (int i = 0; i < 4; i++)
-        quad.at[i] *= inverse * gain.at[i] * silu(gate.at[i]);
+        quad.at[i] *= inverse * gate.at(i);
     const int dimension = 4 * lane_index();
     const bool inside = dimension < a.head_dim;
     if (inside) quad.store_to(a.out + start + dimension);
@@ -58,8 +103,7 @@ struct StateRow {
     }
 
     INLINE_METHOD static StateRow load_from(const DeltaArgs& a, int head, int row) {
-        if (*a.position == 0 || row >= a.head_dim) return {};
-        return {StateShare::load_from(address(a, head, row), a.head_dim)};
+        return {StateShare::load_from(address(a, head, row), row < a.head_dim ? a.head_dim : 0)};
     }
 
     INLINE_METHOD void store_to(const DeltaArgs& a, int head, int row) const {
@@ -89,7 +133,7 @@ struct StateRow {
 INLINE void delta_mix(const DeltaMixArgs& a) {
     const int any_head = block_y() * WARPS + warp_index();
     if (any_head >= channel_heads(a)) return;
-    const Quad quad = mixed_head(a, block_x(), any_head);
+    const Quad quad = MixedHeads<1>::of(a, block_x(), any_head).tokens[0];
     float* out = a.mixed + (i64(block_x()) * channel_heads(a) + any_head) * a.head_dim;
     if (4 * lane_index() < a.head_dim) quad.store_to(out + 4 * lane_index());
 }
@@ -119,7 +163,7 @@ INLINE void delta_scan(const DeltaScanArgs& a) {
     SHARED DeltaRates rates[WARPS];
     const int head = block_x(), first_row = block_y() * STATE_ROWS;
     const int own = thread_index() / STATE_LANES, row = first_row + own;
-    StateRow state = StateRow::load_from(a, head, row);
+    StateRow state = *a.position == 0 ? StateRow{} : StateRow::load_from(a, head, row);
     StagedToken staged = StagedToken::fetch(a, warp_index(), head, first_row);
     for (int first = 0; first < a.tokens; first += WARPS) {
         queries[warp_index()][lane_index()] = staged.query;
@@ -147,33 +191,41 @@ INLINE void delta_finish(const DeltaFinishArgs& a) {
     const int head = block_y() * WARPS + warp_index();
     if (head >= a.heads) return;
     const float* found = a.out + (i64(block_x()) * a.heads + head) * a.head_dim;
-    finish_head(a, block_x(), head, head_quad(found, a.head_dim));
+    const HeadGate gate = HeadGate::fetch(a, block_x(), head);
+    finish_head(a, block_x(), head, head_quad(found, a.head_dim), gate);
 }
 
 // Grid: heads. The token's place in the ring is one that no convolution of this launch reads.
+// Its time is mostly waiting for memory, so only the ring's loads wait for another, the position's.
 INLINE void delta_step(const DeltaStepArgs& a) {
     constexpr int PASSES = MAX_DELTA_DIM / STATE_ROWS;
     SHARED Quad mixed[3][WARP];  // the query, the key and the value
     SHARED Quad found[WARP];
+    SHARED DeltaRates rates;
     const int head = block_x(), own = thread_index() / STATE_LANES;
+    const int position = *a.position;
+    const float alpha = a.alphas[head], beta = a.betas[head];
+    const HeadGate gate = HeadGate::fetch(a, 0, head);
     StateRow rows[PASSES];
     UNROLL for (int pass = 0; pass < PASSES; pass++)
         rows[pass] = StateRow::load_from(a, head, pass * STATE_ROWS + own);
-    const DeltaRates rates = DeltaRates::of(a, head, a.alphas[head], a.betas[head]);
 
     if (const int part = warp_index(); part < 3) {
         const DeltaSources sources = DeltaSources::of(a, head);
         const int any_head = part == 0 ? sources.query : part == 1 ? sources.key : sources.value;
-        mixed[part][lane_index()] = mixed_head(a, 0, any_head);
+        mixed[part][lane_index()] = MixedHeads<1>::of(a, 0, any_head).tokens[0];
         const bool first_user = part == 2 || head < a.key_heads;
         if (first_user && 4 * lane_index() < a.head_dim) {
             const int channel = any_head * a.head_dim + 4 * lane_index();
-            float* latest = a.ring + *a.position % CONVOLUTION_TAPS * delta_channels(a);
+            float* latest = a.ring + position % CONVOLUTION_TAPS * delta_channels(a);
             Quad::load_from(a.inputs + channel).store_to(latest + channel);
         }
+    } else if (thread_index() == 3 * WARP) {
+        rates = DeltaRates::of(a, head, alpha, beta);
     }
     barrier();
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        if (position == 0) rows[pass] = {};
         const int row = pass * STATE_ROWS + own;
         const float value = mixed[2][row / 4].at[row % 4];
         const float result = rows[pass].advance(mixed[0], mixed[1], value, rates);
@@ -181,5 +233,5 @@ INLINE void delta_step(const DeltaStepArgs& a) {
         rows[pass].store_to(a, head, row);
     }
     barrier();
-    if (warp_index() == 0) finish_head(a, 0, head, found[lane_index()]);
+    if (warp_index() == 0) finish_head(a, 0, head, found[lane_index()], gate);
 }

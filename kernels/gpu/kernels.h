@@ -42,4 +42,5 @@ INLINE int wave_index() { return thread_index() / Tile::LANES; }
 #include "gpu/attention_tiles.hip"
 #include "gpu/attention_wide.hip"
 #include "gpu/latent_tiles.hip"
+#include "gpu/delta_chunks.hip"
 #endif

@@ -3,6 +3,9 @@
 
 constexpr int MAX_DELTA_DIM = 128;
 constexpr int CONVOLUTION_TAPS = 4;
+constexpr int DELTA_BLOCK_ROWS = 32;   // of a state, that a GPU block takes through the tokens
+constexpr int DELTA_CHUNK = 32;        // tokens; at 64, a chunk would not fit in shared memory
+constexpr int DELTA_CHUNK_NOTES = 40;  // the floats in ChunkNotes
 
 // A token's *channels* are key_heads queries, as many keys, and `heads` values, of head_dim each.
 // Head h takes the query and key h % key_heads. At position 0, `ring` and `state` count as empty.
@@ -16,11 +19,14 @@ struct DeltaArgs {
     const float* fade_rates;  // [heads], negative
     const float* gain;        // [head_dim]
     const int* position;
-    float* ring;      // [CONVOLUTION_TAPS, channels]: the latest inputs, by position
-    float* state;     // [heads, value dimension, key dimension]
-    float* mixed;     // optional for delta_step: [tokens, channels], after the convolution
-    float* out;       // [tokens, heads, head_dim]
-    void* quantized;  // optional: the result again, as Q8Row
+    float* ring;        // [CONVOLUTION_TAPS, channels]: the latest inputs, by position
+    float* state;       // [heads, value dimension, key dimension]
+    float* mixed;       // optional, for delta_scan: [tokens, channels], after the convolution
+    float* out;         // [tokens, heads, head_dim]
+    void* quantized;    // optional: the result again, as Q8Row
+    Half* split_heads;  // optional: [chunks, 2 * key_heads, DELTA_CHUNK, 2 * MAX_DELTA_DIM]
+    Half* solutions;    // optional: [chunks, heads, DELTA_CHUNK, 4 * DELTA_CHUNK]
+    float* notes;       // optional: [chunks, heads, DELTA_CHUNK_NOTES]
     int tokens;
     int heads;
     int key_heads;
@@ -32,3 +38,5 @@ using DeltaMixArgs = DeltaArgs;     // from `inputs` to `mixed`
 using DeltaScanArgs = DeltaArgs;    // from `mixed`, through `state`, to `out`
 using DeltaFinishArgs = DeltaArgs;  // normalises and gates `out`
 using DeltaStepArgs = DeltaArgs;    // GPU: all three and the ring's update, for one token
+using DeltaSolveArgs = DeltaArgs;   // matrix cores: from `inputs` to chunks, with values in `out`
+using DeltaCarryArgs = DeltaArgs;   // matrix cores: from those, through `state`, to `out`

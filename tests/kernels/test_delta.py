@@ -31,29 +31,75 @@ def reference(inputs, gates, alphas, betas, taps, alpha_bias, fade_rates, gain):
     return found.reshape(tokens, -1) * gates * sigmoid(gates), state
 
 
-@pytest.mark.parametrize(
-    ("heads", "key_heads", "head_dim", "batches"),
-    [(2, 1, 128, [1, 10, 1]), (9, 3, 40, [2, 1, 1, 3]), (2, 2, 32, [19, 1])],
-    ids=str,
-)
-def test_gated_delta_rule(rig, heads, key_heads, head_dim, batches):
+def draw(rig, heads, key_heads, head_dim, tokens):
+    """The arguments of `reference`."""
+    channels = (2 * key_heads + heads) * head_dim
+    return {
+        "inputs": rig.normal(tokens, channels),
+        "gates": rig.normal(tokens, heads * head_dim),
+        "alphas": rig.normal(tokens, heads),
+        "betas": rig.normal(tokens, heads),
+        "taps": rig.normal(channels, 4),
+        "alpha_bias": rig.normal(heads),
+        "fade_rates": -np.geomspace(0.01, 2, heads, dtype=np.float32),
+        "gain": rig.normal(head_dim),
+    }
+
+
+def check(rig, drawn, batches):
     """The state starts as NaN, which the first batch must not see."""
-    channels, tokens = (2 * key_heads + heads) * head_dim, sum(batches)
-    by_token = [rig.normal(tokens, width) for width in (channels, heads * head_dim, heads, heads)]
-    fade_rates = -np.geomspace(0.01, 2, heads, dtype=np.float32)
-    fixed = [rig.normal(channels, 4), rig.normal(heads), fade_rates, rig.normal(head_dim)]
-    weights = DeltaWeights(*map(rig.put, fixed), EPSILON)
+    arrays = list(drawn.values())
+    weights = DeltaWeights(*map(rig.put, arrays[4:]), EPSILON)
     state = DeltaState.place(rig.memory, weights)
-    expected, last_state = reference(*by_token, *fixed)
+    expected, last_state = reference(**drawn)
 
     first = 0
     for count in batches:
         rows, position = np.s_[first : first + count], rig.put(np.array([first], np.int32))
-        inputs = [rig.put(each[rows]) for each in by_token]
+        inputs = [rig.put(each[rows]) for each in arrays[:4]]
         out = gated_delta_rule(rig.queue, *inputs, weights, state, position)
         assert relative_error(rig.get(out.values), expected[rows]) < cases.FLOAT_ERROR, first
-        if head_dim % 32 == 0:
+        if len(weights.gain) % 32 == 0 and not rig.queue.precise:
             assert_quantized_too(rig, out)
         first += count
-    matrices = rig.get(state.matrices).reshape(heads, -1)
-    assert relative_error(matrices, last_state.reshape(heads, -1)) < cases.FLOAT_ERROR
+    matrices = rig.get(state.matrices).reshape(len(last_state), -1)
+    assert relative_error(matrices, last_state.reshape(matrices.shape)) < cases.FLOAT_ERROR
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "head_dim", "batches", "precise"),
+    [
+        (2, 1, 128, [1, 10, 1], True),
+        (2, 1, 128, [1, 75, 1, 32], False),
+        (9, 3, 40, [2, 1, 1, 3, 33], False),
+        (9, 1, 8, [9, 2], False),
+        (2, 2, 32, [19, 1], False),
+    ],
+    ids=str,
+)
+def test_gated_delta_rule(rig, heads, key_heads, head_dim, batches, precise):
+    rig.queue.precise = precise
+    check(rig, draw(rig, heads, key_heads, head_dim, sum(batches)), batches)
+
+
+@pytest.mark.parametrize("size", [1e-11, 1e5])
+def test_values_outside_the_range_of_halves(rig, size):
+    """The first batch's are larger still, which leaves the second a state unlike its own values."""
+    drawn = draw(rig, 2, 1, 32, 80)
+    drawn["inputs"][:, 64:] *= size
+    drawn["inputs"][:37, 64:] *= 1e4
+    check(rig, drawn, [40, 40])
+
+
+def test_states_that_never_fade_or_fade_at_once(rig):
+    drawn = draw(rig, 3, 1, 32, 200)
+    drawn["fade_rates"][:] = -1e-6, -16, -300
+    check(rig, drawn, [200])
+
+
+def test_a_repeated_token_that_writes_at_full_strength(rig):
+    """Equal keys are the worst case for a chunk's triangular system."""
+    drawn = draw(rig, 2, 1, 32, 70)
+    drawn["inputs"][:, :64] = drawn["inputs"][0, :64]
+    drawn["betas"] += 8
+    check(rig, drawn, [70])
