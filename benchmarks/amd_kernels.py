@@ -62,6 +62,7 @@ def products(rig, kind):
         TOP_K * ROWS * HIDDEN,
         lambda: moe.add_down(queue, tall, table, route, mid, summed, 1.0),
     )
+    rig.tune(split_blocks=1)  # as for a matrix with rows enough to fill the card
     yield instance("matmul", kind, tiles), ROWS * DIM, lambda: dense.linear(queue, batch, matrix)
 
 
