@@ -46,6 +46,7 @@ INLINE u64 eviction_key(const AdmitArgs& a, const int* counts, int slot) {
     if (owner < 0) return u32(slot);
     const int expert = owner - a.layer_start;
     if (expert >= a.first && expert < a.last && counts[expert] > 0) return NEVER_EVICT;
+    if (!a.ids && expert >= -a.experts && expert < 0) return NEVER_EVICT;
     return (u64(a.heat[owner]) + 1) << 32 | u32(slot);
 }
 
@@ -60,6 +61,7 @@ INLINE void point_at_slot(const AdmitArgs& a, u64* table, int expert, int slot) 
 // Warms an expert by its `count` pairs, and enters it in the tables if present. True for a miss.
 INLINE bool look_up(const AdmitArgs& a, int expert, int count) {
     const int index = a.layer_start + expert;
+    if (!a.ids) return a.slot_of[index] < 0;
     const bool in_range = expert >= a.first && expert < a.last;
     if (in_range) a.heat[index] = u32(u64(a.heat[index]) * a.keep >> 16) + u32(count) * a.gain;
     const bool needed = in_range && count > 0;
@@ -74,15 +76,16 @@ INLINE void assign_slot(const AdmitArgs& a, int fetch, int expert, int slot) {
     if (a.owner[slot] >= 0) a.slot_of[a.owner[slot]] = -1;
     a.owner[slot] = a.layer_start + expert;
     a.slot_of[a.layer_start + expert] = slot;
-    point_at_slot(a, a.missing, expert, slot);
-    point_at_slot(a, a.routed, expert, slot);
     a.fetches[1 + 2 * fetch] = expert;
     a.fetches[2 + 2 * fetch] = slot;
+    if (!a.ids) return;
+    point_at_slot(a, a.missing, expert, slot);
+    point_at_slot(a, a.routed, expert, slot);
 }
 
 INLINE void count_fetches(const AdmitArgs& a, int fetches, int missed_pairs) {
     a.fetches[0] = fetches;
-    a.counters[0] += missed_pairs;
+    if (a.ids) a.counters[0] += missed_pairs;
     a.counters[1] += fetches * a.expert_bytes;
 }
 

@@ -14,6 +14,7 @@ from ds4run.backends.formats import is_float
 from ds4run.launch import latent, streams
 from ds4run.launch.activations import Activations
 from ds4run.launch.dense import Matrix, dequantize, linear, rms_norm
+from ds4run.launch.joint import linears
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
 from ds4run.launch.routing import Router, route
@@ -42,8 +43,9 @@ class Compressor:
         self.ratio, self.head_dim, self.epsilon = ratio, head_dim, sizes.epsilon
         self.spans = 2 if ratio == _INDEXED_RATIO else 1
         width = self.spans * head_dim
-        self.kv = weights.matrix(f"{name}_kv", width, sizes.dim)
-        self.gate = weights.matrix(f"{name}_gate", width, sizes.dim)
+        self.projections = [
+            weights.rows(f"{name}_{part}", width, sizes.dim) for part in ("kv", "gate")
+        ]
         self.ape = weights.vector(f"{name}_ape", ratio, width)
         self.norm = weights.vector(f"{name}_norm", head_dim)
 
@@ -52,9 +54,8 @@ class Compressor:
         ring = (self.spans * self.ratio, self.spans * self.head_dim)
         return latent.Compressed(self.ratio, rows, rolling.take(ring), rolling.take(ring))
 
-    def append(self, h: Activations, state: latent.Compressed, step: Step) -> None:
-        queue = step.queue
-        values, gates = linear(queue, h, self.kv), linear(queue, h, self.gate)
+    def append(self, projected: list[Array], state: latent.Compressed, step: Step) -> None:
+        queue, (values, gates) = step.queue, projected
         positions, rotations = step.inputs["positions"], step.inputs[f"rotations_{self.ratio}"]
         latent.compress(
             queue, state, values, gates, self.ape, self.norm, self.epsilon, positions, rotations
@@ -73,20 +74,22 @@ class Indexer:
         self.top_k = keys.count("attention.indexer.top_k", most=1 << 16)
         keys.count("rope.dimension_count", most=self.head_dim)
         self.attn_q_b = weights.matrix(f"{block}.indexer.attn_q_b", heads * self.head_dim, q_rank)
-        self.proj = weights.matrix(f"{block}.indexer.proj", heads, sizes.dim)
+        proj = weights.rows(f"{block}.indexer.proj", heads, sizes.dim)
         name = f"{block}.indexer_compressor"
         self.compressor = Compressor(weights, sizes, name, _INDEXED_RATIO, self.head_dim)
+        self.projections = [proj, *self.compressor.projections]
 
     def select(
-        self, h: Activations, q_low: Activations, keys: latent.Compressed, step: Step, out: Array
-    ) -> None:
-        queue = step.queue
-        self.compressor.append(h, keys, step)
+        self, projected: list[Array], q_low: Activations, keys: latent.Compressed, step: Step
+    ) -> Array:
+        # The paper divides head_weights by sqrt(heads * head_dim), which changes no order.
+        queue, (head_weights, *for_keys) = step.queue, projected
+        self.compressor.append(for_keys, keys, step)
         q = linear(queue, q_low, self.attn_q_b)  # [tokens, heads * head_dim]
         latent.turn_heads(queue, q, self.head_dim, step.inputs["rotations_yarn"])
-        # The paper divides these by sqrt(heads * head_dim), which changes no order.
-        head_weights = linear(queue, h, self.proj)  # [tokens, heads]
-        latent.select_rows(queue, q, head_weights, keys, step.inputs["positions"], out)
+        selected = queue.scratch.take((len(q), self.top_k), np.int32)
+        latent.select_rows(queue, q, head_weights, keys, step.inputs["positions"], selected)
+        return selected
 
 
 class Attention:
@@ -102,10 +105,10 @@ class Attention:
         width = sizes.heads * sizes.head_dim
 
         self.attn_norm = weights.vector(f"{block}.attn_norm", dim)
-        self.attn_q_a = weights.matrix(f"{block}.attn_q_a", q_rank, dim)
+        projections = [weights.rows(f"{block}.attn_q_a", q_rank, dim)]
         self.attn_q_a_norm = weights.vector(f"{block}.attn_q_a_norm", q_rank)
         self.attn_q_b = weights.matrix(f"{block}.attn_q_b", width, q_rank)
-        self.attn_kv = weights.matrix(f"{block}.attn_kv", sizes.head_dim, dim)
+        projections.append(weights.rows(f"{block}.attn_kv", sizes.head_dim, dim))
         self.attn_kv_a_norm = weights.vector(f"{block}.attn_kv_a_norm", sizes.head_dim)
         self.attn_sinks = weights.vector(f"{block}.attn_sinks", sizes.heads)
         self.attn_output_a = weights.stack(
@@ -116,8 +119,11 @@ class Attention:
         if ratio:
             name = f"{block}.attn_compressor"
             self.compressor = Compressor(weights, sizes, name, ratio, sizes.head_dim)
+            projections += self.compressor.projections
         if ratio == _INDEXED_RATIO:
             self.indexer = Indexer(weights, sizes, block, q_rank)
+            projections += self.indexer.projections
+        self.projections = weights.joint(projections)
 
     def place(self, growing: Arena, rolling: Arena, context: int) -> LayerState:
         return LayerState(
@@ -129,35 +135,31 @@ class Attention:
     def apply(self, x: Array, step: Step, groups: FixedRoute) -> None:
         """Replaces `x`, [tokens, dim], by the result."""
         queue, state = step.queue, step.caches[self.layer]
-        tokens, head_dim = len(x), self.sizes.head_dim
+        tokens, head_dim, epsilon = len(x), self.sizes.head_dim, self.sizes.epsilon
         positions = step.inputs["positions"]
         rotations = step.inputs["rotations_yarn" if self.compressor else "rotations"]
         q = queue.scratch.take((tokens, self.attn_q_b.rows))  # [tokens, heads * head_dim]
-        kv = queue.scratch.take((tokens, head_dim))
-        selected = (
-            queue.scratch.take((tokens, self.indexer.top_k), np.int32) if self.indexer else None
-        )
 
         with queue.scratch.scope():
-            h = rms_norm(queue, x, self.attn_norm, self.sizes.epsilon)
-            q_low = rms_norm(
-                queue, linear(queue, h, self.attn_q_a), self.attn_q_a_norm, self.sizes.epsilon
-            )
+            h = rms_norm(queue, x, self.attn_norm, epsilon)
+            q_a, kv, *rest = linears(queue, h, self.projections)
+            q_low = rms_norm(queue, q_a, self.attn_q_a_norm, epsilon)
             linear(queue, q_low, self.attn_q_b, out=q)
-            linear(queue, h, self.attn_kv, out=kv)
             queue.mark("dense")
             if self.compressor:
-                self.compressor.append(h, state.compressed, step)
+                self.compressor.append(rest[:2], state.compressed, step)
                 queue.mark("compressor")
-            if self.indexer and selected is not None:
-                self.indexer.select(h, q_low, state.index_keys, step, selected)
+            selected = None
+            if self.indexer:
+                selected = self.indexer.select(rest[2:], q_low, state.index_keys, step)
                 queue.mark("indexer")
-
-        latent.turn_heads(queue, q, head_dim, rotations, self.sizes.epsilon)
-        latent.turn_heads(queue, kv, head_dim, rotations, self.sizes.epsilon, self.attn_kv_a_norm)
-        halves = not is_float(self.attn_q_b.format)  # float weights take float activations
-        older, sinks = state.compressed, self.attn_sinks
-        latent.attend_latent(queue, q, kv, state.window, sinks, positions, older, selected, halves)
+            latent.turn_heads(queue, q, head_dim, rotations, epsilon)
+            latent.turn_heads(queue, kv, head_dim, rotations, epsilon, self.attn_kv_a_norm)
+            halves = not is_float(self.attn_q_b.format)  # float weights take float activations
+            older, sinks = state.compressed, self.attn_sinks
+            latent.attend_latent(
+                queue, q, kv, state.window, sinks, positions, older, selected, halves
+            )
         # Values carry their keys' rotation. Turning back by the query's leaves only the distance.
         latent.turn_heads(queue, q, head_dim, rotations, backwards=True)
         queue.mark("attention")
@@ -208,10 +210,13 @@ class Moe:
         logits = linear(queue, h, self.ffn_gate_inp)
         chosen = route(queue, logits, self.router, step.inputs["ids"])  # [tokens, k]
         queue.mark("route")
-        mid = gated_linear(queue, h, self.ffn_gate_up_shexp, shared, self.shared_clamp)
-        linear(queue, mid, self.ffn_down_shexp, out=x)
-        queue.mark("shared_expert")
-        step.experts.add(self.experts, h, chosen, x)
+
+        def shared_expert() -> None:
+            mid = gated_linear(queue, h, self.ffn_gate_up_shexp, shared, self.shared_clamp)
+            linear(queue, mid, self.ffn_down_shexp, out=x)
+            queue.mark("shared_expert")
+
+        step.experts.add(self.experts, h, chosen, x, shared=shared_expert)
 
 
 class Deepseek4(Decoder):

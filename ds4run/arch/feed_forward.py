@@ -87,10 +87,13 @@ class Moe:
                 add_bias(queue, logits, self.logit_bias)
             chosen = route(queue, logits, self.router)  # [tokens, k]
             queue.mark("route")
-            if self.shared:
-                self.shared.add(h, x, step, *shared_gate)
-                queue.mark("shared_expert")
-            step.experts.add(self.experts, h, chosen, x, self.branch_scale)
+
+            def add_shared() -> None:
+                if self.shared:
+                    self.shared.add(h, x, step, *shared_gate)
+                    queue.mark("shared_expert")
+
+            step.experts.add(self.experts, h, chosen, x, self.branch_scale, add_shared)
 
 
 def deepseek_feed_forward(weights: Weights, sizes: Sizes, layer: int, norm: str) -> Mlp | Moe:

@@ -25,6 +25,7 @@ class Traits:
     matrix_cores: bool
     shares_host_memory: bool
     tuning: Tuning
+    pins_files: bool = False  # whether pinning a file's map is known to be safe
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,10 @@ class Backend(Stream):
     @abstractmethod
     def allocate_host(self, nbytes: int, read_only: bool = False) -> HostBlock:
         """`read_only` promises that the block is filled once, before any kernel reads it."""
+
+    @abstractmethod
+    def pin_mapping(self, address: int, nbytes: int) -> int:
+        """Lets kernels read whole pages of a shared map until `close`, at the address returned."""
 
     @abstractmethod
     def free_host(self, block: HostBlock) -> None: ...

@@ -20,6 +20,8 @@ from ds4run.sizes import format_bytes
 
 _COPY = struct.Struct("PPQ")
 
+_Call = tuple[str, bytes]  # a symbol and its arguments
+
 
 def usable_instruction_sets() -> list[str]:
     """The builds of the library that this processor can run, the fastest first."""
@@ -62,7 +64,8 @@ class CpuBackend(Backend):
         processor = host.processor_field("model name") or "CPU"
         self.description = f"{processor}, {instruction_set}, {threads} thread{'s' * (threads > 1)}"
         self._blocks: dict[int, NDArray[np.uint8]] = {}
-        self._recorded: list[tuple[str, bytes]] | None = None
+        self._recorded: list[_Call] | None = None
+        self._programs: list[object] = []
 
     def activate(self) -> None:
         pass
@@ -89,6 +92,9 @@ class CpuBackend(Backend):
     def allocate_host(self, nbytes: int, read_only: bool = False) -> HostBlock:
         address = self.allocate(nbytes)
         return HostBlock(self._blocks[address], address, address)
+
+    def pin_mapping(self, address: int, nbytes: int) -> int:
+        return address
 
     def free_host(self, block: HostBlock) -> None:
         self.free(block.address)
@@ -124,16 +130,32 @@ class CpuBackend(Backend):
         self._recorded = []
 
     def end_recording(self) -> Replay:
+        commands, calls = self._take_commands()
+
+        def run() -> None:
+            self._library.ds4run_replay(commands, len(calls), self._pool)
+
+        return Replay(run, release=calls.clear)
+
+    def end_program(self) -> tuple[int, int]:
+        """Ends a recording for `serve`, and gives the address and the number of its commands."""
+        commands, calls = self._take_commands()
+        self._programs.append((commands, calls))
+        return ctypes.addressof(commands), len(calls)
+
+    def serve(self, programs: int, posted: int, answered: int, totals: int, idle: float) -> None:
+        """Runs programs for a GPU until `idle` seconds pass without one: see cpu/handover.h."""
+        arguments = map(ctypes.c_uint64, (programs, posted, answered, totals, int(idle * 1e9)))
+        self._library.ds4run_serve(*arguments, self._pool)
+
+    def _take_commands(self) -> tuple[ctypes.Array[Any], list[_Call]]:
+        """The commands point into the calls."""
         calls, self._recorded = self._recorded or [], None
         commands = (ctypes.c_void_p * (2 * len(calls)))()
         for index, (symbol, arguments) in enumerate(calls):
             commands[2 * index] = ctypes.cast(getattr(self._library, symbol), ctypes.c_void_p)
             commands[2 * index + 1] = ctypes.cast(ctypes.c_char_p(arguments), ctypes.c_void_p)
-
-        def run() -> None:
-            self._library.ds4run_replay(commands, len(calls), self._pool)
-
-        return Replay(run, release=calls.clear)  # the commands point into `calls`
+        return commands, calls
 
     def abandon_recording(self) -> None:
         self._recorded = None

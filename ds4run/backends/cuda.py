@@ -15,6 +15,8 @@ from ds4run.backends.instances import Instance
 from ds4run.errors import DeviceError
 from ds4run.progress import Progress, silent
 
+_FIRST_TO_OVERLAP = 90  # the compute capability that has programmatic dependent launches
+
 _COPIES = {
     Direction.TO_DEVICE: cu.cuMemcpyHtoDAsync,
     Direction.TO_HOST: cu.cuMemcpyDtoHAsync,
@@ -58,7 +60,19 @@ def describe_versions() -> str:
     return f"driver for {driver // 1000}.{driver % 1000 // 10}, NVRTC {major}.{minor}"
 
 
+def _overlapping_launch() -> Handle:
+    """With its one attribute, a kernel starts early and waits in `await_previous_kernel`."""
+    overlap = cu.CUlaunchAttribute()
+    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config = cu.CUlaunchConfig()
+    config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.attrs = [overlap]
+    return config
+
+
 class VendorDriver:
+    pins_files = True
     ticks_per_second = 1e9
 
     def __init__(self, gpu: Gpu) -> None:
@@ -69,6 +83,8 @@ class VendorDriver:
         self._device = _call(cu.cuDeviceGet, gpu.index)
         self._context = _call(cu.cuDevicePrimaryCtxRetain, self._device)
         self._modules: dict[str, Handle] = {}
+        self._config = _overlapping_launch()
+        self._after_kernel: Handle = None  # the stream, if the latest work queued was a kernel
         self.activate()
 
     def activate(self) -> None:
@@ -85,12 +101,23 @@ class VendorDriver:
 
     def allocate_host(self, nbytes: int, read_only: bool) -> tuple[int, int]:
         address = int(_call(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
-        return address, int(_call(cu.cuMemHostGetDevicePointer, address, 0))
+        return address, self.device_address(address)
 
     def free_host(self, address: int) -> None:
         _call(cu.cuMemFreeHost, address)
 
+    def register(self, address: int, nbytes: int) -> None:
+        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | cu.CU_MEMHOSTREGISTER_READ_ONLY
+        _call(cu.cuMemHostRegister, address, nbytes, flags)
+
+    def unregister(self, address: int) -> None:
+        _call(cu.cuMemHostUnregister, address)
+
+    def device_address(self, host_address: int) -> int:
+        return int(_call(cu.cuMemHostGetDevicePointer, host_address, 0))
+
     def copy(self, to: int, source: int, nbytes: int, way: Direction, stream: Handle) -> None:
+        self._after_kernel = None
         _call(_COPIES[way], to, source, nbytes, stream)
 
     def create_stream(self) -> Handle:
@@ -112,6 +139,7 @@ class VendorDriver:
         _call(cu.cuEventRecord, event, stream)
 
     def wait_event(self, stream: Handle, event: Handle) -> None:
+        self._after_kernel = None
         _call(cu.cuStreamWaitEvent, stream, event, 0)
 
     def compile(self, kernels: Iterable[Instance], progress: Progress) -> None:
@@ -135,9 +163,15 @@ class VendorDriver:
     ) -> None:
         only_parameter = ctypes.c_char_p(arguments)
         parameters = ctypes.addressof(only_parameter)
-        _call(cu.cuLaunchKernel, function, *grid, 1, threads, 1, 1, 0, stream, parameters, 0)
+        config = self._config
+        config.gridDimX, config.gridDimY = grid
+        config.blockDimX, config.hStream = threads, stream
+        config.numAttrs = stream is self._after_kernel and self._capability >= _FIRST_TO_OVERLAP
+        _call(cu.cuLaunchKernelEx, config, function, parameters, 0)
+        self._after_kernel = stream
 
     def begin_capture(self, stream: Handle) -> None:
+        self._after_kernel = None
         mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         _call(cu.cuStreamBeginCapture, stream, mode)
 
@@ -149,6 +183,7 @@ class VendorDriver:
             _call(cu.cuGraphDestroy, graph)
 
     def launch_graph(self, graph: Handle, stream: Handle) -> None:
+        self._after_kernel = None
         _call(cu.cuGraphLaunch, graph, stream)
 
     def destroy_graph(self, graph: Handle) -> None:

@@ -46,6 +46,7 @@ class Driver(Protocol):
 
     gpu: Gpu
     matrix_cores: bool
+    pins_files: bool
     ticks_per_second: float
 
     def activate(self) -> None: ...
@@ -57,6 +58,12 @@ class Driver(Protocol):
         """The address of pinned memory on the host, and on the device."""
 
     def free_host(self, address: int) -> None: ...
+
+    def register(self, address: int, nbytes: int) -> None:
+        """Pins read-only pages that the driver did not allocate."""
+
+    def unregister(self, address: int) -> None: ...
+    def device_address(self, host_address: int) -> int: ...
     def copy(self, to: int, source: int, nbytes: int, way: Direction, stream: Handle) -> None: ...
 
     def create_stream(self) -> Handle: ...

@@ -26,7 +26,7 @@ class GpuBackend(Backend):
         gpu = driver.gpu
         self.card = f"{gpu.model}, {gpu.processor}"
         tuning = tuning_for(gpu.vendor, self.card)
-        self.traits = Traits(True, driver.matrix_cores, gpu.integrated, tuning)
+        self.traits = Traits(True, driver.matrix_cores, gpu.integrated, tuning, driver.pins_files)
         self.name = gpu.name
         self.description = f"{gpu.model}, {gpu.architecture}, {format_bytes(gpu.memory)}"
         self.ticks_per_second = driver.ticks_per_second
@@ -82,6 +82,17 @@ class GpuBackend(Backend):
             ) from error
         self._releases["host", address] = partial(self._driver.free_host, address)
         return HostBlock(bytes_at(address, nbytes), address, device_address)
+
+    def pin_mapping(self, address: int, nbytes: int) -> int:
+        try:
+            self._driver.register(address, nbytes)
+            self._releases["map", address] = partial(self._driver.unregister, address)
+            return self._driver.device_address(address)
+        except DeviceError as error:
+            raise DeviceError(
+                f"{self.name} cannot pin {format_bytes(nbytes)} of the model's file. "
+                f"Use --no-pin-file. ({error})"
+            ) from error
 
     def free_host(self, block: HostBlock) -> None:
         self._release(("host", block.address))

@@ -38,6 +38,17 @@ def peak_memory() -> int:
     return _numbers(PROC / "self/status").get("VmHWM:", 0) * 1024
 
 
+def keeps_in_memory(fd: int) -> bool:
+    """Whether a file is on a tmpfs, so that its pages take RAM whether they are pinned or not."""
+    try:
+        device = os.fstat(fd).st_dev
+    except OSError:
+        return False
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = _text(PROC / "self/mountinfo").splitlines()
+    return any(mount.split()[2] == number and " - tmpfs " in mount for mount in mounts)
+
+
 def core_count() -> int:
     """Physical cores: a core's second thread adds nothing to kernels that fill its vector units."""
     cores = {

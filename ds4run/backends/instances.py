@@ -15,8 +15,14 @@ MLA_DIM = 576
 EXTRAS = "WITH_EXTRAS"  # see kernels/signatures/attention.h
 LATENT_DIMS = (128, 512)
 
-_THREADS = {"route": 32, "attend_tiles": 128}
-_BLOCKS_PER_UNIT = {"matmul": 2, "expert_matmul": 2, "attend_tiles": 3, "delta_solve": 3}
+_THREADS = {"attend_tiles": 128}
+_BLOCKS_PER_UNIT = {
+    "matmul": 2,
+    "expert_matmul": 2,
+    "attend_tiles": 3,
+    "attend": 2,
+    "delta_solve": 3,
+}
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,7 @@ def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]
     plain += ["score_rows", "select_rows", "mla_store", "add_bias", "biased_glu", "sigmoid_gate"]
     plain += ["delta_mix", "delta_scan", "delta_finish"]
     plain += ["gather", "attend_mla", "delta_step"] if gpu else ["attend_latent"]
+    plain += ["hand_over", "take_back"] * gpu
     found = [instance(template) for template in plain]
     if gpu:
         found += [instance("attend_latent", dim) for dim in LATENT_DIMS]

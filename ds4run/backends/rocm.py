@@ -116,6 +116,8 @@ def override_warning(gpu: Gpu) -> str | None:
 
 
 class VendorDriver:
+    pins_files = False  # reclaiming a pinned file's pages stalls every queue, and can hang
+
     def __init__(self, gpu: Gpu) -> None:
         if warning := override_warning(gpu):
             _log.warning("%s", warning)
@@ -153,13 +155,23 @@ class VendorDriver:
         flags = (hip.hipHostMallocMapped | coherence) & 0xFFFFFFFF  # hip-python signs the top bit
         address = int(_call(hip.hipHostMalloc, nbytes, flags))
         try:
-            return address, int(_call(hip.hipHostGetDevicePointer, address, 0))
+            return address, self.device_address(address)
         except DeviceError:
             self.free_host(address)
             raise
 
     def free_host(self, address: int) -> None:
         _call(hip.hipHostFree, address)
+
+    def register(self, address: int, nbytes: int) -> None:
+        flags = hip.hipHostRegisterMapped | hip.hipExtHostRegisterCoarseGrained
+        _call(hip.hipHostRegister, address, nbytes, flags)
+
+    def unregister(self, address: int) -> None:
+        _call(hip.hipHostUnregister, address)
+
+    def device_address(self, host_address: int) -> int:
+        return int(_call(hip.hipHostGetDevicePointer, host_address, 0))
 
     def copy(self, to: int, source: int, nbytes: int, way: Direction, stream: Handle) -> None:
         _call(hip.hipMemcpyAsync, to, source, nbytes, _COPIES[way], stream)

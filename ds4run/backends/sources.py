@@ -68,7 +68,7 @@ def translation_unit(instances: Iterable[Instance], gpu: bool) -> str:
             callee += f"<{', '.join(kernel.parameters)}>"
         if gpu:
             head = f"KERNEL({kernel.threads}, {kernel.blocks_per_unit}) {kernel.symbol}"
-            lines.append(f"{head}({arguments} a) {{ {callee}(a); }}")
+            lines.append(f"{head}({arguments} a) {{ begin_kernel(a); {callee}(a); }}")
         else:
             head = f"EXPORT void {kernel.symbol}(const {arguments}* a, Pool* pool)"
             lines.append(f"{head} {{ {callee}(*a, *pool); }}")

@@ -49,11 +49,13 @@ def measure_bandwidth(backend: Backend) -> dict[str, float]:
         }
         if backend.traits.gpu:
             size = pinned.data.nbytes
-            experts = Array.at(pinned.device_address, (_PIECES, size // _PIECES))
-            pool = cache.Pool(Array.at(target, experts.shape), trial.take((_PIECES,), np.int32))
+            layout = cache.SlotLayout(0, 0, size // _PIECES)
+            experts = trial.put(layout.table(pinned.device_address, _PIECES))
+            slots = Array.at(target, (_PIECES, layout.nbytes))
+            pool = cache.Pool(slots, trial.take((_PIECES,), np.int32))
             fetches = trial.put(np.array([_PIECES, *np.arange(_PIECES).repeat(2)], np.int32))
             upload = partial(backend.upload, target, pinned.address, size)
-            gather = partial(cache.gather, trial.queue, fetches, experts, pool)
+            gather = partial(cache.gather, trial.queue, fetches, experts, layout, pool)
             jobs |= {"link, copy engine": (size, upload), "link, gather kernel": (size, gather)}
         return {name: moved / _seconds(backend, job) for name, (moved, job) in jobs.items()}
 

@@ -46,6 +46,10 @@ class Engine:
         kv_type: `f16`, or `q8_0` for a KV cache of about half the size.
         host_cache: the RAM that experts may take, in the units of `expert_cache`.
         max_device_memory: the most to allocate on the device in all. A share is of what is free.
+        deterministic: have the CPU compute none of a GPU's misses, so that logits are the same to
+            the bit at every size of the caches.
+        pin_file: whether a GPU reads the file's own pages, in place of a pinned copy. None does so
+            on CUDA, for a file in RAM that would not fit there twice.
         progress: called with (job, done, total) during downloads, loading and long prompts.
     """
 
@@ -63,6 +67,8 @@ class Engine:
         kv_type: str = "f16",
         host_cache: int | str = "auto",
         max_device_memory: int | str = "auto",
+        deterministic: bool = False,
+        pin_file: bool | None = None,
         progress: Progress = silent,
     ) -> None:
         options = Options(
@@ -76,6 +82,8 @@ class Engine:
             kv_type,
             host_cache,
             max_device_memory,
+            deterministic,
+            pin_file,
         )
         profiling = Profiling.wanted()
         resolved = resolve_model(model, progress)
@@ -100,7 +108,7 @@ class Engine:
                 )
             self._template = ChatTemplate(file.metadata, self.tokenizer)
             self._sampling: dict[str, Any] = _recommended(file.metadata) | dict(resolved.sampling)
-            self._runtime = Runtime(backend, blueprint, precise, progress)
+            self._runtime = Runtime(backend, blueprint, options, progress)
             on_failure.callback(self._runtime.close)
             if profiling:
                 self._runtime.queue.profile = Profile(backend, traced=bool(profiling.trace))

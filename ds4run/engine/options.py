@@ -25,6 +25,8 @@ class Options:
     kv_type: str = "f16"
     host_cache: int | str = "auto"
     max_device_memory: int | str = "auto"
+    deterministic: bool = False
+    pin_file: bool | None = None
 
     def __post_init__(self) -> None:
         if self.context != "auto":

@@ -56,6 +56,7 @@ class MemoryPlan:
     all_experts: int
     placement: Placement  # where the experts that are not on the device come from
     host_cache: int = 0  # pinned for experts, on the way to a GPU
+    pins_file: bool = False  # whether that is the file's own pages
 
     @property
     def total(self) -> int:
@@ -69,6 +70,8 @@ class MemoryPlan:
             source = "the file"
             if self.host_cache:
                 pinned = f"{format_bytes(self.host_cache)} of pinned host memory"
+                if self.pins_file:
+                    pinned = f"the file's own pages, pinned ({format_bytes(self.all_experts)})"
                 source = pinned if self.placement == "host" else f"the file through {pinned}"
             share = self.experts / self.all_experts
             experts = (
@@ -128,7 +131,10 @@ def draw_up(file: ModelFile, options: Options, backend: Backend) -> Blueprint:
     all_experts = sum(layer.nbytes for layer in layers)
     budget = _expert_budget(options, backend.traits, layers, model.sizes.top_k, usable - fixed)
     pools = [] if budget >= all_experts else plan_pools(layers, model.sizes.top_k, budget)
-    placement, host_pools = _sources(options, backend.traits, layers) if pools else ("resident", [])
+    pins_file = bool(pools) and _pins_file(options, backend.traits, layers)
+    placement, host_pools = (
+        _sources(options, backend.traits, layers, pins_file) if pools else ("resident", [])
+    )
     plan = MemoryPlan(
         device=backend.name,
         context=context,
@@ -141,6 +147,7 @@ def draw_up(file: ModelFile, options: Options, backend: Backend) -> Blueprint:
         all_experts=all_experts,
         placement=placement,
         host_cache=sum(pool.nbytes for pool in host_pools) + all_experts * (placement == "host"),
+        pins_file=pins_file,
     )
     if plan.total > usable:
         raise DeviceError(
@@ -148,6 +155,7 @@ def draw_up(file: ModelFile, options: Options, backend: Backend) -> Blueprint:
             "Lower --context, --batch-size or --expert-cache, or free some memory."
         )
     on_host = plan.host_cache + plan.total * backend.traits.shares_host_memory
+    on_host -= all_experts * (pins_file and _is_in_memory(layers))
     spare = max(host.available_memory() - on_host, 0)
     kernels = list(rehearsal.kernels)
     return Blueprint(weights, model, queue.scratch, kernels, pools, host_pools, plan, spare)
@@ -187,7 +195,8 @@ def _bookkeeping_bytes(layers: Sequence[ExpertLayer]) -> int:
     experts = layers[0].shape.count
     table = 3 * 8 * experts  # which is also more than a layer's heat, slots and owners take
     verdict = 3 * table + 2 * 4 * experts  # of `admit`: three tables, and the fetches
-    return len(layers) * (table + 2 * ALIGNMENT) + verdict + 8 * ALIGNMENT
+    # A GPU's cache has each layer's table of host memory as well, and a few words for the CPU.
+    return len(layers) * (2 * table + 3 * ALIGNMENT) + verdict + 14 * ALIGNMENT
 
 
 def _expert_budget(
@@ -203,8 +212,32 @@ def _expert_budget(
     return min(nbytes for nbytes in (*asked.values(), automatic) if nbytes is not None)
 
 
+def _is_in_memory(layers: Sequence[ExpertLayer]) -> bool:
+    return all(map(host.keeps_in_memory, {each.fd for layer in layers for each in layer.tensors}))
+
+
+def _pins_file(options: Options, traits: Traits, layers: Sequence[ExpertLayer]) -> bool:
+    if traits.shares_host_memory or options.pin_file is False:
+        return False
+    available, all_experts = host.available_memory(), sum(layer.nbytes for layer in layers)
+    budget, aligned = options.host_bytes(all_experts), all(e.is_aligned_in_file for e in layers)
+    if options.pin_file is None:
+        wanted = traits.pins_files and budget is None and all_experts > available * _PINNED_SHARE
+        return wanted and aligned and _is_in_memory(layers)
+    needs = f"--pin-file keeps all {format_bytes(all_experts)} of the experts in RAM"
+    if not aligned:
+        problem = "This file's experts do not lie on multiples of 16 bytes, as --pin-file needs"
+    elif budget is not None and budget < all_experts:
+        problem = f"{needs}; the host cache is {format_bytes(budget)}"
+    elif all_experts > available and not _is_in_memory(layers):
+        problem = f"{needs}; {format_bytes(available)} is available"
+    else:
+        return True
+    raise InputError(f"{problem}. Leave out --pin-file.")
+
+
 def _sources(
-    options: Options, traits: Traits, layers: Sequence[ExpertLayer]
+    options: Options, traits: Traits, layers: Sequence[ExpertLayer], pins_file: bool
 ) -> tuple[Placement, list[PoolPlan]]:
     """Where misses come from, and the pools of the host cache."""
     if not traits.gpu:
@@ -213,6 +246,8 @@ def _sources(
     staging = max(minimum, min(_STAGING_BYTES, max(layer.nbytes for layer in layers)))
     if traits.shares_host_memory:  # a larger one would only hold experts a second time
         return "file", plan_pools(layers, 1, staging)
+    if pins_file:
+        return "host", plan_pools(layers, 1, staging)
 
     available, budget = host.available_memory(), options.host_bytes(all_experts)
     _require_minimum("host", budget, minimum, "one expert")

@@ -55,13 +55,13 @@ def format_profile(device: str, stats: Stats) -> str:
             f"{stats.expert_misses} misses, {format_bytes(stats.fetched_bytes)} fetched"
         )
     if stats.fetched_bytes:
-        fetching = ("gate_resident", "finish_missing")  # a fetch runs beside the first
-        seconds = sum(time for (_, stage), time in stats.stage_seconds.items() if stage in fetching)
         lines.append(
             f"fetched {format_bytes(stats.host_bytes)} from host memory and "
             f"{format_bytes(stats.file_bytes)} from the file, "
-            f"at {stats.fetched_bytes / max(seconds, 1e-9) / 1e9:.2f} GB/s"
+            f"at {stats.fetched_bytes / max(stats.fetch_seconds, 1e-9) / 1e9:.2f} GB/s"
         )
+    if stats.cpu_bytes:
+        lines.append(f"the CPU computed {format_bytes(stats.cpu_bytes)} of misses where they lay")
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ds4run.engine.runtime import Runtime
 from ds4run.launch.memory import Array
+from ds4run.launch.profile import FETCH
 
 Stage = tuple[str, str]  # the phase, which is prefill or decode, and the stage's name
 
@@ -34,6 +35,9 @@ class Stats:
     split_calls: int = 0  # that found some of their experts cached and some missing
     stage_seconds: Mapping[Stage, float] = field(default_factory=dict)
     stage_calls: Mapping[Stage, int] = field(default_factory=dict)
+    fetch_seconds: float = 0.0  # while `fetched_bytes` were on their way
+
+    cpu_bytes: int = 0  # of missing experts that the CPU computed for a GPU, so were not fetched
 
     @property
     def hit_rate(self) -> float:
@@ -82,10 +86,12 @@ class Meter:
         self._pairs += pairs * runtime.expert_layers
         totals.expert_calls += runtime.expert_layers
         started, read_before = time.perf_counter(), runtime.read_bytes
+        computed_before = runtime.computed_bytes
         try:
             yield
         finally:
             totals.file_bytes += runtime.read_bytes - read_before
+            totals.cpu_bytes += runtime.computed_bytes - computed_before
         seconds = time.perf_counter() - started
         if tokens == 1:
             totals.decode_tokens += 1
@@ -112,7 +118,9 @@ class Meter:
     def _take_stages(self) -> None:
         if profile := self._runtime.queue.profile:
             stages = profile.take()
+            fetches = [stages.pop(key)[0] for key in list(stages) if key[1] == FETCH]
             self._totals += Stats(
+                fetch_seconds=sum(fetches),
                 stage_seconds={stage: seconds for stage, (seconds, _) in stages.items()},
                 stage_calls={stage: calls for stage, (_, calls) in stages.items()},
             )

@@ -9,15 +9,18 @@ from numpy.typing import NDArray
 
 from ds4run.backends.base import Backend
 from ds4run.errors import DeviceError
+from ds4run.experts.assistant import Assistant
 from ds4run.experts.hot_set import HotSet
 from ds4run.experts.policy import FULL_HEAT, warming
 from ds4run.experts.pools import PoolPlan
-from ds4run.experts.store import ExpertStore
+from ds4run.experts.store import ExpertStore, Token
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.experts.transports import Transport
 from ds4run.launch import cache
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
+
+AHEAD_PAIRS = 24  # for each expert of a layer, from which a batch is taken to need them all
 
 _PASSES_A_SAMPLE = 32  # of the heat, for the hot set
 _SEEDING_SECONDS = 2.0  # the most that a start is delayed, when the disk is slow
@@ -34,6 +37,8 @@ class ExpertCache(ExpertStore):
         transport: Transport,
     ) -> None:
         self.hot_set: HotSet | None = None
+        self.assistant: Assistant | None = None
+        self._coming: ExpertLayer | None = None  # the layer that is being fetched ahead
         self._passes = 0
         self._backend = backend
         self._layers = layers
@@ -62,18 +67,42 @@ class ExpertCache(ExpertStore):
         return min(layer.shape.count, len(self._pool_of[layer.index].slots))
 
     def lease(
-        self, queue: Queue, layer: ExpertLayer, ids: Array, experts: range, counters: Array
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array,
+        experts: range,
+        counters: Array,
+        token: Token | None = None,
     ) -> Iterator[tuple[str, Array]]:
-        ledger, pool = self._ledger, self._pool_of[layer.index]
-        rates = warming(len(ids))
-        own = counters.rows(layer.index, layer.index + 1).view((2,))
-        cache.admit(queue, ledger, pool, layer.layout, layer.index, ids, experts, rates, own)
+        ledger, pool, transport = self._ledger, self._pool_of[layer.index], self._transport
+        came_ahead, self._coming = self._coming is layer, None
+        if came_ahead:
+            transport.finish(queue, layer, pool)
+            queue.mark("finish_missing")
+        sources = transport.gathered.get(layer.index)
+        assistant = self.assistant if token and sources else None
+        split = assistant.split if assistant else None
+        self._admit(queue, layer, ids, experts, counters, split, came_ahead)
         queue.mark("admit")
-        self._transport.start(queue, layer, ledger.fetches, pool)
-        yield "resident", ledger.resident
-        self._transport.finish(queue, layer, pool)
-        queue.mark("finish_missing")
-        yield "missing", ledger.missing
+
+        following = self._to_fetch_ahead(layer, ids)
+        if not came_ahead:
+            transport.start(queue, layer, ledger.fetches, pool)
+            if assistant and token:
+                assistant.hand_over(queue, layer, token)
+            if not following:
+                yield "resident", ledger.resident
+            transport.finish(queue, layer, pool)
+            if assistant and token and sources:
+                assistant.take_back(queue, layer, token, ledger, sources)
+            queue.mark("finish_missing")
+        if following:
+            self._admit(queue, following, None, experts, counters)
+            queue.mark("admit")
+            transport.start(queue, following, ledger.fetches, self._pool_of[following.index])
+            self._coming = following
+        yield ("full", ledger.routed) if came_ahead or following else ("missing", ledger.missing)
 
     def leased(self, layer: ExpertLayer) -> Array:
         return self._ledger.routed
@@ -82,11 +111,21 @@ class ExpertCache(ExpertStore):
         """Empties the cache, because the ledger may list experts whose bytes never arrived."""
         self._transport.settle()
         self._backend.synchronize()
+        self._coming = None
         self._empty()
+
+    @property
+    def gathers(self) -> bool:
+        """Whether kernels fetch some layers' experts from pinned memory."""
+        return bool(self._transport.gathered)
 
     @property
     def read_bytes(self) -> int:
         return self._transport.reader.read_bytes
+
+    @property
+    def computed_bytes(self) -> int:
+        return self.assistant.computed_bytes if self.assistant else 0
 
     def between_passes(self) -> bool:
         self._passes += 1
@@ -112,12 +151,39 @@ class ExpertCache(ExpertStore):
         self._ledger.heat.write(self._backend, shares * FULL_HEAT)
 
     def close(self) -> None:
+        if self.assistant:
+            self.assistant.close()
         self._transport.close()
         if self.hot_set and self._passes:
             with suppress(DeviceError):
                 self._backend.activate()
                 self.hot_set.note(self._ledger.heat.read(self._backend))
             self.hot_set.save()
+
+    def _admit(
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array | None,
+        experts: range,
+        counters: Array,
+        split: cache.Split | None = None,
+        came_ahead: bool = False,
+    ) -> None:
+        index, rates = layer.index, warming(1 if ids is None else len(ids))
+        own = counters.rows(index, index + 1).view((2,))
+        place = self._ledger, self._pool_of[index], layer.layout, index
+        cache.admit(queue, *place, ids, experts, rates, own, split, came_ahead)
+
+    def _to_fetch_ahead(self, layer: ExpertLayer, ids: Array) -> ExpertLayer | None:
+        """The next layer, if this batch will use nearly all of it, and both fit at once."""
+        count = layer.shape.count
+        if ids.size < AHEAD_PAIRS * count or layer is self._layers[-1]:
+            return None
+        following = self._layers[layer.index + 1]
+        own, next_pool = self._pool_of[layer.index], self._pool_of[following.index]
+        least = 2 * count if next_pool is own else count
+        return following if min(len(own.slots), len(next_pool.slots)) >= least else None
 
     def _fetch(self, queue: Queue, layer: ExpertLayer, experts: NDArray[np.intp]) -> None:
         """Leases these experts for no sequence."""

@@ -1,10 +1,15 @@
 """Experts in pinned host memory: every one of them, or a bounded cache over the file."""
 
 import logging
+import mmap
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from ds4run.backends.base import Backend, HostBlock
@@ -13,6 +18,7 @@ from ds4run.experts import reader
 from ds4run.experts.policy import PolicyModel
 from ds4run.experts.pools import PoolPlan
 from ds4run.experts.tensors import ExpertLayer
+from ds4run.launch.memory import round_up
 from ds4run.progress import Progress
 
 _log = logging.getLogger(__name__)
@@ -24,18 +30,24 @@ HALF_LIFE = 64.0
 _PIECE_BYTES = 256 << 20  # pinned at a time, since one large request can fail while RAM is free
 
 
-class PinnedLayers:
-    """Pins whole layers on a thread of its own, because pinning runs at only about 2 GB/s.
+@dataclass(frozen=True)
+class PinnedLayer:
+    """A layer's expert table, at the CPU's addresses and at the GPU's."""
 
-    If it fails, the layers that are done stay in use.
-    """
+    on_host: NDArray[np.uint64]
+    on_device: NDArray[np.uint64]
+    in_slots: bool  # whether each expert lies in one piece, as in a slot
+
+
+class Pinning(ABC):
+    """Pins layers on a thread of its own. If it fails, the layers that are done stay in use."""
 
     def __init__(self, backend: Backend, layers: Sequence[ExpertLayer]) -> None:
-        self.blocks: dict[int, HostBlock] = {}  # of the layers that are filled
+        self.done: dict[int, PinnedLayer] = {}
         self._backend = backend
         self._layers = layers
         self._stopping = False
-        self._thread = threading.Thread(target=self._fill, name="ds4run-pinner", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="ds4run-pinner", daemon=True)
         self._thread.start()
         if sum(layer.nbytes for layer in layers) <= _PIECE_BYTES:
             self._thread.join()
@@ -46,7 +58,7 @@ class PinnedLayers:
 
     def wait(self, progress: Progress) -> None:
         while not self.finished:
-            progress("Pinning experts", len(self.blocks), len(self._layers))
+            progress("Pinning experts", len(self.done), len(self._layers))
             self._thread.join(0.1)
         progress("Pinning experts", len(self._layers), len(self._layers))
 
@@ -54,10 +66,24 @@ class PinnedLayers:
         self._stopping = True
         self._thread.join()
 
-    def _fill(self) -> None:
-        source = reader.ExpertReader(self._layers)
+    def _run(self) -> None:
         try:
             self._backend.activate()
+            self._pin()
+        except Error as error:
+            _log.warning("Some experts will be read from the file, which is slower. %s", error)
+        except RuntimeError:  # Python is exiting, and its thread pools take no more work
+            pass
+
+    @abstractmethod
+    def _pin(self) -> None: ...
+
+
+class PinnedCopies(Pinning):
+    """Copies of whole layers, in memory of our own, which is pinned at only about 2 GB/s."""
+
+    def _pin(self) -> None:
+        with closing(reader.ExpertReader(self._layers)) as source:
             previous: tuple[ExpertLayer, HostBlock, reader.Reads] | None = None
             for layer in self._layers:
                 if self._stopping:
@@ -72,16 +98,31 @@ class PinnedLayers:
                 previous = layer, block, reads
             if previous:
                 self._publish(*previous)
-        except Error as error:
-            _log.warning("Some experts will be read from the file, which is slower. %s", error)
-        except RuntimeError:  # Python is exiting, and its thread pools take no more work
-            pass
-        finally:
-            source.close()
 
     def _publish(self, layer: ExpertLayer, block: HostBlock, reads: reader.Reads) -> None:
         reader.finish(reads)
-        self.blocks[layer.index] = block
+        on_host, on_device = (
+            layer.layout.table(address, layer.shape.count)
+            for address in (block.address, block.device_address)
+        )
+        self.done[layer.index] = PinnedLayer(on_host, on_device, in_slots=True)
+
+
+class PinnedFile(Pinning):
+    """The file's own pages. Neighbouring tensors share pages, so each shard is pinned as one."""
+
+    def _pin(self) -> None:
+        tensors = [tensor for layer in self._layers for tensor in layer.tensors]
+        shifts = {}  # from the CPU's addresses to the GPU's
+        for fd in {tensor.fd for tensor in tensors}:
+            bounds = [byte_bounds(tensor.data) for tensor in tensors if tensor.fd == fd]
+            start = min(bounds)[0] // mmap.PAGESIZE * mmap.PAGESIZE
+            end = round_up(max(end for _, end in bounds), mmap.PAGESIZE)
+            shifts[fd] = self._backend.pin_mapping(start, end - start) - start
+        for layer in self._layers:
+            on_host = layer.table_in_file()
+            moved = on_host.astype(np.int64) + [shifts[tensor.fd] for tensor in layer.tensors]
+            self.done[layer.index] = PinnedLayer(on_host, moved.astype(np.uint64), in_slots=False)
 
 
 class HostPool:

@@ -1,8 +1,10 @@
 """The routed experts of one layer, in their two regimes."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
-from ds4run.experts.store import ExpertStore
+from ds4run.experts.store import ExpertStore, Token
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch import moe
 from ds4run.launch.activations import FEW_TOKENS, Activations, dot_layout
@@ -25,31 +27,56 @@ class RoutedExperts:
     counters: Array  # uint64: pairs that missed, bytes fetched
 
     def add(
-        self, layer: ExpertLayer, x: Activations, route: Route, residual: Array, scale: float = 1.0
+        self,
+        layer: ExpertLayer,
+        x: Activations,
+        route: Route,
+        residual: Array,
+        scale: float = 1.0,
+        shared: Callable[[], None] | None = None,
     ) -> None:
-        """residual += scale * the weighted sum of each token's experts."""
+        """residual += scale * the weighted sum of each token's experts.
+
+        `shared` queues work that comes first, such as a shared expert. Misses arrive meanwhile.
+        """
+        at_once = self.store.capacity(layer) >= min(route.ids.size, layer.shape.count)
+        if shared and (layer.biases or x.rows > FEW_TOKENS or not at_once):
+            shared()
+            shared = None
         if layer.biases:
             if scale != 1:
                 raise ValueError("experts with biases take no scale")
             add_bias(self.queue, residual, layer.biases.down, route)
         if x.rows > FEW_TOKENS:
             self._add_many(layer, x, route, residual, scale)
-        elif self.store.capacity(layer) >= min(route.ids.size, layer.shape.count):
-            self._add_few(layer, x, route, residual, scale)
+        elif at_once:
+            self.add_few(layer, x, route, residual, scale, shared)
         else:
             for token in range(x.rows):
                 own = residual.rows(token, token + 1)
                 with self.queue.scratch.scope():
-                    self._add_few(layer, x.row(token), route.row(token), own, scale)
+                    self.add_few(layer, x.row(token), route.row(token), own, scale)
 
-    def _add_few(
-        self, layer: ExpertLayer, x: Activations, route: Route, residual: Array, scale: float
+    def add_few(
+        self,
+        layer: ExpertLayer,
+        x: Activations,
+        route: Route,
+        residual: Array,
+        scale: float = 1.0,
+        shared: Callable[[], None] | None = None,
     ) -> None:
+        """For tokens whose experts fit in the store together, and without the bias of down."""
         queue, shape = self.queue, layer.shape
+        token = Token(x.values, route, residual, scale) if x.rows == 1 else None
+        parts = self.store.lease(queue, layer, route.ids, range(shape.count), self.counters, token)
+        first = next(parts)
+        if shared:
+            shared()
         mid = Activations(queue.scratch.take((route.ids.size, shape.hidden)))
         up = queue.scratch.take(mid.values.shape) if layer.biases else None
         quantized = mid.room_to_quantize(queue) if layer.biases else None
-        self._gate_up(layer, range(shape.count), moe.Pairs(route), x, mid.values, up, quantized)
+        self._gate_up(layer, chain([first], parts), moe.Pairs(route), x, mid.values, up, quantized)
         mid.in_layout(queue, dot_layout(queue, shape.down))
         queue.mark("mid_quant")
         moe.add_down(queue, shape, self.store.leased(layer), route, mid, residual, scale)
@@ -68,7 +95,9 @@ class RoutedExperts:
         products = queue.scratch.take((route.ids.size, shape.dim))
         wave = self.store.capacity(layer)
         for first in range(0, shape.count, wave):
-            self._gate_up(layer, range(first, min(first + wave, shape.count)), pairs, x, mid, up)
+            experts = range(first, min(first + wave, shape.count))
+            parts = self.store.lease(queue, layer, route.ids, experts, self.counters)
+            self._gate_up(layer, parts, pairs, x, mid, up)
             table = self.store.leased(layer)
             with queue.scratch.scope():
                 moe.down(queue, shape, table, pairs, Activations(mid, table, route.ids), products)
@@ -79,7 +108,7 @@ class RoutedExperts:
     def _gate_up(
         self,
         layer: ExpertLayer,
-        experts: range,
+        parts: Iterable[tuple[str, Array]],
         pairs: moe.Pairs,
         x: Activations,
         mid: Array,
@@ -88,7 +117,7 @@ class RoutedExperts:
     ) -> None:
         """Biases come between the products and the activation, so `up` is then kept apart."""
         queue, shape, ids = self.queue, layer.shape, pairs.route.ids
-        for part, table in self.store.lease(queue, layer, ids, experts, self.counters):
+        for part, table in parts:
             if up is None:
                 moe.gate_up(queue, shape, table, pairs, x, mid)
             else:

@@ -2,14 +2,27 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ds4run.backends.base import Backend
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
+from ds4run.launch.routing import Route
 from ds4run.progress import Progress
+
+
+@dataclass(frozen=True)
+class Token:
+    """One token's work: residual += scale * the weighted sum of its experts at `x`."""
+
+    x: Array
+    route: Route
+    residual: Array
+    scale: float
 
 
 class ExpertStore(ABC):
@@ -21,12 +34,19 @@ class ExpertStore(ABC):
 
     @abstractmethod
     def lease(
-        self, queue: Queue, layer: ExpertLayer, ids: Array, experts: range, counters: Array
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array,
+        experts: range,
+        counters: Array,
+        token: Token | None = None,
     ) -> Iterator[tuple[str, Array]]:
         """Brings in those of `experts` that `ids` names. They stay until the next lease.
 
         Yields a table as each part of them becomes usable, with that part's name. What the caller
-        queues for one part overlaps the arrival of the next.
+        queues for one part overlaps the arrival of the next. Given the `token` that chose them, a
+        store may add some experts' share to its residual by itself, and list those in no table.
         """
 
     @abstractmethod
@@ -36,6 +56,11 @@ class ExpertStore(ABC):
     @property
     def read_bytes(self) -> int:
         """Of the file, for all leases so far."""
+        return 0
+
+    @property
+    def computed_bytes(self) -> int:
+        """Of the experts that the store has computed by itself."""
         return 0
 
     def between_passes(self) -> bool:
@@ -57,24 +82,35 @@ class ResidentExperts(ExpertStore):
     def __init__(self, layers: Sequence[ExpertLayer]) -> None:
         self._layers = layers
         self._arena = Arena()
-        self._tables = [self._arena.take((layer.shape.count, 3), np.uint64) for layer in layers]
+        self._tables = {
+            layer.index: self._arena.take((layer.shape.count, 3), np.uint64) for layer in layers
+        }
 
     def load(self, backend: Backend, progress: Progress) -> None:
-        self._arena.allocate(backend)
-        for layer, table in zip(self._layers, self._tables, strict=True):
+        tables = []
+        for layer in self._layers:
             progress("Loading experts", layer.index, len(self._layers))
-            starts = np.array(self._place(backend, layer), np.uint64)
-            experts = np.arange(layer.shape.count, dtype=np.uint64)[:, None]
-            in_file = [tensor.data.strides[0] for tensor in layer.tensors]
-            strides = np.array(layer.matrix_bytes if backend.traits.gpu else in_file, np.uint64)
-            table.write(backend, starts + experts * strides)
+            tables.append(_upload(backend, layer) if backend.traits.gpu else layer.table_in_file())
+        self.point_at(backend, tables)
         progress("Loading experts", len(self._layers), len(self._layers))
+
+    def point_at(self, backend: Backend, tables: Sequence[NDArray[np.uint64]]) -> None:
+        """In place of `load`, for experts that the device can reach already."""
+        self._arena.allocate(backend)
+        for array, table in zip(self._tables.values(), tables, strict=True):
+            array.write(backend, table)
 
     def capacity(self, layer: ExpertLayer) -> int:
         return layer.shape.count
 
     def lease(
-        self, queue: Queue, layer: ExpertLayer, ids: Array, experts: range, counters: Array
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array,
+        experts: range,
+        counters: Array,
+        token: Token | None = None,
     ) -> Iterator[tuple[str, Array]]:
         yield "full", self.leased(layer)
 
@@ -87,13 +123,13 @@ class ResidentExperts(ExpertStore):
     def close(self) -> None:
         pass
 
-    @staticmethod
-    def _place(backend: Backend, layer: ExpertLayer) -> list[int]:
-        if not backend.traits.gpu:
-            return [tensor.data.ctypes.data for tensor in layer.tensors]
-        arena = Arena()
-        arrays = [arena.take(tensor.data.shape, np.uint8) for tensor in layer.tensors]
-        arena.allocate(backend)
-        for array, tensor in zip(arrays, layer.tensors, strict=True):
-            array.write(backend, tensor.data)
-        return [array.address for array in arrays]
+
+def _upload(backend: Backend, layer: ExpertLayer) -> NDArray[np.uint64]:
+    arena = Arena()
+    arrays = [arena.take(tensor.data.shape, np.uint8) for tensor in layer.tensors]
+    arena.allocate(backend)
+    for array, tensor in zip(arrays, layer.tensors, strict=True):
+        array.write(backend, tensor.data)
+    starts = np.array([array.address for array in arrays], np.uint64)
+    experts = np.arange(layer.shape.count, dtype=np.uint64)[:, None]
+    return starts + experts * np.array(layer.matrix_bytes, np.uint64)

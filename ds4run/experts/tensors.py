@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ds4run.launch.cache import SlotLayout
 from ds4run.launch.memory import Array, round_up
 from ds4run.launch.moe import ExpertShape
@@ -37,3 +40,15 @@ class ExpertLayer:
     @property
     def nbytes(self) -> int:
         return self.shape.count * self.layout.nbytes
+
+    @property
+    def is_aligned_in_file(self) -> bool:
+        """Whether every matrix starts and ends on 16 bytes, as a GPU's loads need."""
+        offsets = [tensor.offset for tensor in self.tensors]
+        return not any(number % 16 for number in (*offsets, *self.matrix_bytes))
+
+    def table_in_file(self) -> NDArray[np.uint64]:
+        """The expert table of the file's map."""
+        starts = np.array([tensor.data.ctypes.data for tensor in self.tensors], np.uint64)
+        strides = np.array([tensor.data.strides[0] for tensor in self.tensors], np.uint64)
+        return starts + np.arange(self.shape.count, dtype=np.uint64)[:, None] * strides

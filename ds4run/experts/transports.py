@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from ds4run.backends.base import Backend
 from ds4run.experts import reader
-from ds4run.experts.host_tier import HostPool, PinnedLayers
+from ds4run.experts.host_tier import HostPool, Pinning
 from ds4run.experts.pools import PoolPlan
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch import cache
-from ds4run.launch.memory import Array
+from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
 
 Fetch = tuple[int, int]  # an expert, and its slot on the device
@@ -25,6 +27,7 @@ class Transport(ABC):
 
     def __init__(self, backend: Backend, layers: Sequence[ExpertLayer]) -> None:
         self.reader = reader.ExpertReader(layers)
+        self.gathered: dict[int, Array] = {}  # for the layers that kernels read in host memory
         self._backend = backend
 
     def start(self, queue: Queue, layer: ExpertLayer, fetches: Array, pool: cache.Pool) -> None:
@@ -33,10 +36,12 @@ class Transport(ABC):
             listed = fetches.read(self._backend)
             self._start(layer, listed[1:].reshape(-1, 2)[: listed[0]].tolist(), pool)
 
+        queue.mark_fetch(ends=False)
         queue.on_host(step)
 
     def finish(self, queue: Queue, layer: ExpertLayer, pool: cache.Pool) -> None:
         queue.on_host(partial(self._finish, layer, pool))
+        queue.mark_fetch(ends=True)
 
     def take_up_pinned(self) -> bool:
         """Call between passes. True when it changes what a pass queues, which it does once."""
@@ -94,32 +99,36 @@ class ThroughHost(Transport):
         backend: Backend,
         layers: Sequence[ExpertLayer],
         pools: Sequence[PoolPlan],
-        pins_layers: bool,
+        pinning: type[Pinning] | None,
     ) -> None:
         self._pool_of: dict[int, HostPool] = {}
         for plan in pools:
             self._pool_of |= dict.fromkeys(plan.layers, HostPool(backend, layers, plan))
+        arena = Arena()
+        self._tables = [arena.take((layer.shape.count, 3), np.uint64) for layer in layers]
+        arena.allocate(backend)
         super().__init__(backend, layers)
-        self.gathered: set[int] = set()
         self._waiting: list[Fetch] = []
         self._arrivals: list[_Arrival] = []
         self._unsure: tuple[ExpertLayer, list[int]] | None = None  # admitted, perhaps not read
-        self.pinned = PinnedLayers(backend, layers if pins_layers else ())
+        self.pinned = pinning(backend, layers) if pinning else None
 
     def take_up_pinned(self) -> bool:
-        if len(self.gathered) == len(self.pinned.blocks) or not self.pinned.finished:
+        if self.gathered or not (self.pinned and self.pinned.finished and self.pinned.done):
             return False
-        self.gathered = set(self.pinned.blocks)
+        for index, layer in self.pinned.done.items():
+            self._tables[index].write(self._backend, layer.on_device)
+        self.gathered = {index: self._tables[index] for index in self.pinned.done}
         return True
 
     def start(self, queue: Queue, layer: ExpertLayer, fetches: Array, pool: cache.Pool) -> None:
         if layer.index not in self.gathered:
             super().start(queue, layer, fetches, pool)
             return
-        address = self.pinned.blocks[layer.index].device_address
         with queue.stream.aside():
-            source = Array.at(address, (layer.shape.count, layer.layout.nbytes))
-            cache.gather(queue, fetches, source, pool)
+            queue.mark_fetch(ends=False)
+            cache.gather(queue, fetches, self.gathered[layer.index], layer.layout, pool)
+            queue.mark_fetch(ends=True)
 
     def finish(self, queue: Queue, layer: ExpertLayer, pool: cache.Pool) -> None:
         if layer.index in self.gathered:
@@ -135,13 +144,13 @@ class ThroughHost(Transport):
         self._waiting, self._arrivals, self._unsure = [], [], None
 
     def close(self) -> None:
-        self.pinned.close()
+        if self.pinned:
+            self.pinned.close()
         super().close()
 
     def _start(self, layer: ExpertLayer, wanted: list[Fetch], pool: cache.Pool) -> None:
-        if block := self.pinned.blocks.get(layer.index):
-            nbytes = layer.layout.nbytes
-            arrivals = [_Arrival(block.address + each * nbytes, slot, []) for each, slot in wanted]
+        if self.pinned and (pinned := self.pinned.done.get(layer.index)) and pinned.in_slots:
+            arrivals = [_Arrival(int(pinned.on_host[each, 0]), slot, []) for each, slot in wanted]
         else:
             self._waiting = wanted
             arrivals = self._next_batch(layer)

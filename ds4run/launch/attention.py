@@ -20,6 +20,7 @@ from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.gates import sigmoid_gate
 from ds4run.launch.memory import Arena, Array, ceil_div
 from ds4run.launch.queue import Queue
+from ds4run.launch.signatures import constant
 
 BLOCK_WARPS = 8
 _BLOCK_QUERIES = 64  # of kernels/gpu/attention_tiles.hip and attention_wide.hip
@@ -198,8 +199,11 @@ def attend(
     kernel, block_queries = _attention_kernel(queue, cache, splits.count > 1, extras)
     if block_queries:
         grid = (kv_heads * splits.count, ceil_div(tokens * heads // kv_heads, block_queries))
-    else:
+    elif cache.latent_rank:
         grid = (tokens, ceil_div(heads * splits.count, BLOCK_WARPS))
+    else:
+        groups = ceil_div(heads // kv_heads, constant("ATTEND_HEADS"))
+        grid = (tokens, splits.count * kv_heads * groups)
     queue.launch(
         kernel,
         grid,

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ds4run.backends.instances import instance
 from ds4run.launch.memory import Array
 from ds4run.launch.queue import Queue
@@ -40,6 +43,19 @@ class SlotLayout:
     def offsets(self) -> tuple[int, int, int]:
         return 0, self.up_offset, self.down_offset
 
+    def table(self, address: int, experts: int) -> NDArray[np.uint64]:
+        """The expert table of slots that lie end to end."""
+        starts = address + self.nbytes * np.arange(experts, dtype=np.uint64)
+        return starts[:, None] + np.array(self.offsets, np.uint64)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How `admit` divides one token's misses with the CPU, and those that it leaves to it."""
+
+    shares: Array
+    declined: Array
+
 
 def admit(
     queue: Queue,
@@ -47,16 +63,21 @@ def admit(
     pool: Pool,
     layout: SlotLayout,
     layer: int,
-    ids: Array,
+    ids: Array | None,
     experts: range,
     warming: tuple[int, int],
     counters: Array,
+    split: Split | None = None,
+    came_ahead: bool = False,
 ) -> None:
-    """Gives slots to the routed experts among `experts`. `warming` is (keep, gain)."""
-    slots, slot_bytes = pool.slots.shape
-    if min(len(experts), ids.size) > slots or layout.nbytes > slot_bytes:
+    """Gives slots to the routed experts among `experts`. `warming` is (keep, gain).
+
+    Without `ids`, it works ahead of the layer's routing, and takes them all.
+    """
+    (slots, slot_bytes), count = pool.slots.shape, len(ledger.routed)
+    pairs = 0 if ids is None else ids.size
+    if min(len(experts), pairs or count) > slots or layout.nbytes > slot_bytes:
         raise ValueError("the pool cannot hold the experts that might be routed")
-    count = len(ledger.routed)
     queue.launch(
         instance("admit"),
         (1, 1),
@@ -64,12 +85,14 @@ def admit(
         **vars(ledger),
         owner=pool.owner.expect(slots),
         pool=pool.slots,
+        shares=split.shares.expect(pairs) if split else None,
+        declined=split.declined.expect(1 + pairs) if split else None,
         counters=counters.expect(2),
         slot_bytes=slot_bytes,
         expert_bytes=layout.nbytes,
         up_offset=layout.up_offset,
         down_offset=layout.down_offset,
-        pairs=ids.size,
+        pairs=pairs,
         experts=count,
         layer_start=layer * count,
         first=experts.start,
@@ -77,18 +100,21 @@ def admit(
         slots=slots,
         keep=warming[0],
         gain=warming[1],
+        came_ahead=came_ahead,
     )
 
 
-def gather(queue: Queue, fetches: Array, source: Array, pool: Pool) -> None:
-    """Copies the listed experts from `source`, bytes [experts, bytes of one], to their slots."""
+def gather(queue: Queue, fetches: Array, sources: Array, layout: SlotLayout, pool: Pool) -> None:
+    """Copies the listed experts to their slots. `sources` is an expert table of host memory."""
     queue.launch(
         instance("gather"),
         (_GATHER_BLOCKS, 1),
         fetches=fetches,
-        source=source,
+        sources=sources,
         pool=pool.slots,
         slot_bytes=pool.slots.shape[1],
-        expert_bytes=source.shape[1],
+        expert_bytes=layout.nbytes,
+        up_offset=layout.up_offset,
+        down_offset=layout.down_offset,
         blocks=_GATHER_BLOCKS,
     )

@@ -13,6 +13,8 @@ from ds4run.launch.queue import Queue
 
 BLOCK_THREADS = 256
 
+_BUSY_LANES = 1 << 16  # two blocks for each of an H100's multiprocessors, and six for Strix Halo's
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -33,13 +35,25 @@ class Matrix:
 
 def team_lanes(queue: Queue, weights: ExpertFormat, columns: int) -> int:
     """The lanes that share a row: as many as leaves each a few pieces to load together."""
-    pieces = columns // (8 if is_float(weights) else 32)
     least = queue.traits.tuning.lane_pieces
-    return next((lanes for lanes in (32, 16) if pieces >= least * lanes), 8)
+    return next((lanes for lanes in (32, 16) if _pieces(weights, columns) >= least * lanes), 8)
 
 
-def zeros(queue: Queue, rows: int, columns: int) -> Array:
-    out = queue.scratch.take((rows, columns))
+def _pieces(weights: ExpertFormat, columns: int) -> int:
+    return columns // (8 if is_float(weights) else 32)
+
+
+def _dense_lanes(queue: Queue, weights: Matrix, token_groups: int) -> int:
+    """Few rows, such as a router's, take wider teams, which would otherwise leave the card idle."""
+    lanes = team_lanes(queue, weights.format, weights.columns)
+    widest = min(BLOCK_THREADS, _pieces(weights.format, weights.columns))
+    while 32 <= lanes <= widest // 2 and token_groups * weights.rows * lanes < _BUSY_LANES:
+        lanes *= 2
+    return lanes
+
+
+def zeros(queue: Queue, rows: int, columns: int, out: Array | None = None) -> Array:
+    out = queue.scratch.take((rows, columns)) if out is None else out.expect(rows, columns)
     queue.launch(instance("clear"), (rows, 1), out=out, rows=rows, columns=columns)
     return out
 
@@ -94,9 +108,9 @@ def linear(
         tiles.matmul(queue, kernel, weights.blocks, inputs, columns, scale, out, accumulate)
         return out
 
-    lanes = team_lanes(queue, weights.format, columns)
     layout = x.allowed(dot_layout(queue, weights.format))
     at_once = MATVEC_TOKENS[0] if tokens == 1 else MATVEC_TOKENS[-1]
+    lanes = _dense_lanes(queue, weights, ceil_div(tokens, at_once))
     kernel = instance("matvec", weights.format, layout, *[at_once] * queue.traits.gpu)
     grid = (ceil_div(rows * lanes, BLOCK_THREADS), ceil_div(tokens, at_once))
     queue.launch(
@@ -109,6 +123,7 @@ def linear(
         tokens=tokens,
         rows=rows,
         columns=columns,
+        row_bytes=weights.blocks.shape[1],
         lanes=lanes,
         scale=scale,
     )

@@ -95,7 +95,7 @@ def add_down(
     residual: Array,
     scale: float,
 ) -> None:
-    """`down` and `add_sum` in one, for few tokens. `table` must hold all of their experts."""
+    """`down` and `add_sum` in one, for few tokens. Experts outside `table` add nothing."""
     tokens = len(route.ids)
     mid.values.expect(route.ids.size, shape.hidden)
     layout = mid.allowed(dot_layout(queue, shape.down))

@@ -6,6 +6,8 @@ from ds4run.backends.base import Backend
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.trace import Trace
 
+FETCH = "fetch"  # no stage, but timed as one
+
 _MAX_STAGES = 64
 
 
@@ -17,6 +19,7 @@ class Profile:
         self._rows: dict[tuple[str, str], int] = {}
         arena = Arena()
         self.previous = arena.take((1,), np.uint64)
+        self.fetch_start = arena.take((1,), np.uint64)
         self._totals = arena.take((_MAX_STAGES, 2), np.uint64)
         arena.allocate(backend)
         self._clear()

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from ds4run.backends.base import Backend, Grid, Replay, Stream, Traits
 from ds4run.backends.instances import Instance, instance
 from ds4run.launch.memory import Arena
-from ds4run.launch.profile import Profile
+from ds4run.launch.profile import FETCH, Profile
 from ds4run.launch.signatures import Argument, signature
 
 
@@ -61,6 +61,12 @@ class Queue:
             if self.profile.trace:
                 cell = self.profile.trace.cell(self.profile.phase, stage)
                 self.launch(instance("mark"), (1, 1), previous=cell, total=None)
+
+    def mark_fetch(self, ends: bool) -> None:
+        """When profiling, times a fetch of experts, which runs beside the stages."""
+        if self.profile:
+            total = self.profile.total(FETCH) if ends else None
+            self.launch(instance("mark"), (1, 1), previous=self.profile.fetch_start, total=total)
 
     def record(self, backend: Backend, work: Callable[[], object]) -> "Recording":
         """Keeps what `work` queues, without running it."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ds4run.backends.instances import instance
-from ds4run.launch.activations import Activations
+from ds4run.launch.activations import BLOCK_QUAD_COLUMNS, FEW_TOKENS, Activations
 from ds4run.launch.dense import BLOCK_THREADS, Matrix, linear
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
@@ -34,10 +34,11 @@ def collapse(queue: Queue, streams: Array, weights: HyperConnection) -> tuple[Ar
     out = queue.scratch.take((tokens, width // count))
     mixing = queue.scratch.take((tokens, 1 + count, count)) if writes_back else None
     outputs = (2 + count) * count if writes_back else count
+    parts = 1 if tokens > FEW_TOKENS else ceil_div(width // count, BLOCK_QUAD_COLUMNS) + 1
     with queue.scratch.scope():
         queue.launch(
             instance("collapse_streams"),
-            (tokens, 1),
+            (tokens, parts),
             streams=streams,
             projected=linear(queue, Activations(streams), weights.fn).expect(tokens, outputs),
             base=weights.base.expect(outputs),
@@ -47,6 +48,7 @@ def collapse(queue: Queue, streams: Array, weights: HyperConnection) -> tuple[Ar
             tokens=tokens,
             columns=width // count,
             iterations=weights.iterations,
+            parts=parts,
             norm_epsilon=weights.norm_epsilon,
             epsilon=weights.epsilon,
         )

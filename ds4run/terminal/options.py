@@ -57,6 +57,12 @@ def engine_options(context: str = "auto") -> Decorator:
         click.option("-t", "--threads", type=int, help="CPU threads. Default: one a core."),
         click.option("-b", "--batch-size", type=int, help="Tokens in one pass over a prompt."),
         click.option("--precise", is_flag=True, help="Float activations, and no matrix cores."),
+        click.option("--deterministic", is_flag=True, help="The same logits at any cache size."),
+        click.option(
+            "--pin-file/--no-pin-file",
+            default=None,
+            help="A GPU reads the file's own pages, and not a pinned copy. Risky on ROCm.",
+        ),
         click.option(
             "-ngl", "--n-gpu-layers", hidden=True, expose_value=False, callback=_no_gpu_layers
         ),

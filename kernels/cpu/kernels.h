@@ -16,6 +16,7 @@
 #include "formats/format.h"
 #include "cpu/simd.h"
 #include "cpu/pool.h"
+#include "cpu/handover.h"
 
 #include "cpu/rows.h"
 #include "cpu/dot.h"

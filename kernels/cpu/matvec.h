@@ -56,6 +56,7 @@ OUTLINE void expert_down(const ExpertDownArgs& a, Pool& pool, DotRows<Row> dot) 
             float sums[MAX_TASK_ROWS] = {}, products[MAX_TASK_ROWS];
             for (int pair = token * a.top_k; pair < (token + 1) * a.top_k; pair++) {
                 const u8* matrix = reinterpret_cast<const u8*>(a.table[3 * a.ids[pair] + DOWN]);
+                if (!matrix) continue;
                 dot(matrix, begin, rows, Row::at(a.x, a.columns, pair), a.columns, products);
                 add_scaled(sums, products, a.weights[pair], rows);
             }

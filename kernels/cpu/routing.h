@@ -72,8 +72,12 @@ INLINE void pad_pairs(const PadPairsArgs& a, Pool&) {
 
 INLINE void admit(const AdmitArgs& a, Pool& pool) {
     int counts[MAX_EXPERTS], missing[MAX_EXPERTS];
-    count_pairs({a.ids, counts, a.pairs, a.experts}, pool);
+    if (a.ids) count_pairs({a.ids, counts, a.pairs, a.experts}, pool);
+    for (int expert = 0; !a.ids && expert < a.experts; expert++) counts[expert] = 1;
     int fetches = 0, missed_pairs = 0;
+    for (int i = 0; a.came_ahead && i < a.fetches[0]; i++) {
+        missed_pairs += counts[a.fetches[1 + 2 * i]];
+    }
     for (int expert = 0; expert < a.experts; expert++) {
         if (!look_up(a, expert, counts[expert])) continue;
         missing[fetches++] = expert;

@@ -32,84 +32,154 @@ INLINE void rope_store(const RopeStoreArgs& a) {
     }
 }
 
-// Grid: tokens x groups of WARPS (split, head), heads fastest so that a block shares its keys.
-// A warp attends for one head. Each DIM / 8 of its lanes take their own keys, 8 dimensions a lane.
-template <class Cache, int DIM, bool EXTRAS = false>
-INLINE void attend(const AttendArgs& a) {
-    constexpr int KEY_LANES = DIM / 8;
-    constexpr int WARP_KEYS = WARP / KEY_LANES;
-    constexpr int AHEAD = 4;  // keys that a lane loads before it waits for any
-    const int token = block_x();
-    const int job = block_y() * WARPS + warp_index();
-    if (job >= a.heads * a.splits) return;
-    const int head = job % a.heads;
-    const int split = job / a.heads;
-    const KeyRange keys = split_keys<EXTRAS>(a, token, split, AHEAD * WARP_KEYS);
+// One head's softmax so far, over a lane's keys, with 8 dimensions of their weighted values.
+struct LaneSoftmax {
+    float highest = NO_SCORE;
+    float mass = 0.0f;
+    float sums[8] = {};
 
-    const int dimension = 8 * (lane_index() % KEY_LANES);
-    const bool inside = dimension < a.head_dim;
-    const i64 query_index = i64(token) * a.heads + head;
-    const int pitch = Cache::pitch(a.head_dim);
-    const i64 cache_start =
-        i64(head / (a.heads / a.kv_heads)) * a.context * pitch + Cache::octet_start(dimension);
-    float query[8] = {};
-    if (inside) {
-        const Words<8> loaded = load<8, 16>(a.queries + query_index * a.head_dim + dimension);
-        UNROLL for (int i = 0; i < 8; i++)
-            query[i] = a.scale * bits_float(loaded.at[i]);
-    }
-
-    float highest = NO_SCORE, mass = 0.0f, sums[8] = {};
-    if (EXTRAS && lane_index() < KEY_LANES) {
-        highest = sink_score(a, head, split);
-        mass = highest > NO_SCORE ? 1.0f : 0.0f;
-    }
-    for (int first = keys.begin; first < keys.end; first += AHEAD * WARP_KEYS) {
-        const int own_first = first + lane_index() / KEY_LANES;
-        typename Cache::Packed key[AHEAD] = {}, value[AHEAD] = {};
-        UNROLL for (int j = 0; j < AHEAD; j++) {
-            const int position = own_first + j * WARP_KEYS;
-            if (!inside || position >= keys.end) continue;
-            key[j] = Cache::fetch(a.key_cache + cache_start + i64(position) * pitch, a.head_dim,
-                                  dimension);
-            value[j] = Cache::fetch(a.value_cache + cache_start + i64(position) * pitch, a.head_dim,
-                                    dimension);
-        }
-        float scores[AHEAD], new_highest = highest;
-        UNROLL for (int j = 0; j < AHEAD; j++) {
-            float partial = 0.0f;
-            UNROLL for (int i = 0; i < 8; i++)
-                partial += query[i] * Cache::decode(key[j], i);
-            scores[j] = reduce_lanes<Sum, KEY_LANES>(partial);
-            if (own_first + j * WARP_KEYS < keys.end) new_highest = max_f(new_highest, scores[j]);
-        }
+    INLINE_METHOD void rebase(float new_highest) {
         const float fade = exp_f(highest - new_highest);
         highest = new_highest;
         mass *= fade;
         UNROLL for (int i = 0; i < 8; i++)
             sums[i] *= fade;
-        UNROLL for (int j = 0; j < AHEAD; j++) {
-            const bool visible = own_first + j * WARP_KEYS < keys.end;
-            const float weight = visible ? exp_f(scores[j] - highest) : 0.0f;
-            mass += weight;
+    }
+
+    // With the warp's other lanes that hold the same dimensions.
+    template <int KEY_LANES>
+    INLINE_METHOD void join_lanes() {
+        rebase(reduce_bits<Max, KEY_LANES, WARP / 2>(highest));
+        mass = reduce_bits<Sum, KEY_LANES, WARP / 2>(mass);
+        UNROLL for (int i = 0; i < 8; i++)
+            sums[i] = reduce_bits<Sum, KEY_LANES, WARP / 2>(sums[i]);
+    }
+};
+
+// A block's attention for a few heads that share their keys, so that each key is loaded once.
+// Every DIM / 8 lanes take their own keys, 8 dimensions a lane.
+template <class Cache, int DIM, bool EXTRAS>
+struct SharedKeys {
+    static constexpr int HEADS = ATTEND_HEADS;
+    static constexpr int KEY_LANES = DIM / 8;
+    static constexpr int WARP_KEYS = WARP / KEY_LANES;
+    static constexpr int AHEAD = 2;  // keys that a lane loads before it waits; four would spill
+
+    const AttendArgs& a;
+    int token, split, kv_head;
+    int first_head, heads;
+
+    INLINE_METHOD static int dimension() { return 8 * (lane_index() % KEY_LANES); }
+
+    INLINE_METHOD i64 query_index(int h) const { return i64(token) * a.heads + first_head + h; }
+
+    INLINE_METHOD void load_queries(float (&queries)[HEADS][8]) const {
+        UNROLL for (int h = 0; h < HEADS; h++) {
+            Words<8> loaded = {};
+            if (h < heads && dimension() < a.head_dim) {
+                loaded = load<8, 16>(a.queries + query_index(h) * a.head_dim + dimension());
+            }
             UNROLL for (int i = 0; i < 8; i++)
-                sums[i] += weight * Cache::decode(value[j], i);
+                queries[h][i] = a.scale * bits_float(loaded.at[i]);
         }
     }
 
-    const float warp_highest = reduce_bits<Max, KEY_LANES, WARP / 2>(highest);
-    const float fade = exp_f(highest - warp_highest);
-    mass = reduce_bits<Sum, KEY_LANES, WARP / 2>(mass * fade);
-    const float share = mass > 0.0f ? fade / mass : 0.0f;
-    UNROLL for (int i = 0; i < 8; i++) {
-        sums[i] = reduce_bits<Sum, KEY_LANES, WARP / 2>(sums[i] * share);
+    INLINE_METHOD typename Cache::Packed fetch(const Half* cache, int position, int end) const {
+        if (position >= end || dimension() >= a.head_dim) return {};
+        const Half* row = cache + (i64(kv_head) * a.context + position) * Cache::pitch(a.head_dim);
+        return Cache::fetch(row + Cache::octet_start(dimension()), a.head_dim, dimension());
     }
-    const i64 part = query_index * a.splits + split;
-    if (lane_index() < KEY_LANES && inside) {
-        UNROLL for (int i = 0; i < 8; i++)
-            a.out[part * a.head_dim + dimension + i] = sums[i];
+
+    // Takes in AHEAD keys, WARP_KEYS apart.
+    INLINE_METHOD void add_keys(const float (&queries)[HEADS][8], LaneSoftmax (&softmax)[HEADS],
+                                int first, int end) const {
+        typename Cache::Packed keys[AHEAD], values[AHEAD];
+        UNROLL for (int j = 0; j < AHEAD; j++) {
+            keys[j] = fetch(a.key_cache, first + j * WARP_KEYS, end);
+            values[j] = fetch(a.value_cache, first + j * WARP_KEYS, end);
+        }
+        float scores[HEADS][AHEAD];
+        UNROLL for (int j = 0; j < AHEAD; j++) {
+            UNROLL for (int h = 0; h < HEADS; h++) {
+                float partial = 0.0f;
+                UNROLL for (int i = 0; i < 8; i++)
+                    partial += queries[h][i] * Cache::decode(keys[j], i);
+                const float score = reduce_lanes<Sum, KEY_LANES>(partial);
+                scores[h][j] = first + j * WARP_KEYS < end ? score : NO_SCORE;
+            }
+        }
+        UNROLL for (int h = 0; h < HEADS; h++) {
+            float highest = softmax[h].highest;
+            UNROLL for (int j = 0; j < AHEAD; j++)
+                highest = max_f(highest, scores[h][j]);
+            softmax[h].rebase(highest);
+        }
+        UNROLL for (int j = 0; j < AHEAD; j++) {
+            if (first + j * WARP_KEYS >= end) continue;
+            UNROLL for (int h = 0; h < HEADS; h++) {
+                const float weight = exp_f(scores[h][j] - softmax[h].highest);
+                softmax[h].mass += weight;
+                UNROLL for (int i = 0; i < 8; i++)
+                    softmax[h].sums[i] += weight * Cache::decode(values[j], i);
+            }
+        }
     }
-    if (lane_index() == 0 && a.masses) a.masses[part] = log_mass(warp_highest, mass);
+
+    // Joins the warps' results, and the sink.
+    INLINE_METHOD void write(LaneSoftmax (&softmax)[HEADS]) const {
+        SHARED float highests[HEADS][WARPS], masses[HEADS][WARPS], sums[HEADS][WARPS][DIM];
+        UNROLL for (int h = 0; h < HEADS; h++) {
+            softmax[h].template join_lanes<KEY_LANES>();
+            if (lane_index() >= KEY_LANES) continue;
+            UNROLL for (int i = 0; i < 8; i++)
+                sums[h][warp_index()][dimension() + i] = softmax[h].sums[i];
+            if (lane_index() > 0) continue;
+            highests[h][warp_index()] = softmax[h].highest;
+            masses[h][warp_index()] = softmax[h].mass;
+        }
+        barrier();
+        for (int index = thread_index(); index < heads * DIM; index += THREADS) {
+            const int h = index / DIM, d = index % DIM;
+            const float sink = EXTRAS ? sink_score(a, first_head + h, split) : NO_SCORE;
+            float highest = sink;
+            UNROLL for (int warp = 0; warp < WARPS; warp++)
+                highest = max_f(highest, highests[h][warp]);
+            float mass = sink > NO_SCORE ? exp_f(sink - highest) : 0.0f, sum = 0.0f;
+            UNROLL for (int warp = 0; warp < WARPS; warp++) {
+                const float fade = exp_f(highests[h][warp] - highest);
+                mass += fade * masses[h][warp];
+                sum += fade * sums[h][warp][d];
+            }
+            const i64 part = query_index(h) * a.splits + split;
+            if (d < a.head_dim) a.out[part * a.head_dim + d] = mass > 0.0f ? sum / mass : 0.0f;
+            if (d == 0 && a.masses) a.masses[part] = log_mass(highest, mass);
+        }
+    }
+
+    INLINE_METHOD void run() const {
+        constexpr int STEP = AHEAD * WARP_KEYS;
+        float queries[HEADS][8];
+        load_queries(queries);
+        const KeyRange keys = split_keys<EXTRAS>(a, token, split, STEP);
+        LaneSoftmax softmax[HEADS];
+        for (int at = keys.begin + warp_index() * STEP; at < keys.end; at += WARPS * STEP) {
+            add_keys(queries, softmax, at + lane_index() / KEY_LANES, keys.end);
+        }
+        write(softmax);
+    }
+};
+
+// Grid: tokens x (split, KV head, ATTEND_HEADS of its heads).
+template <class Cache, int DIM, bool EXTRAS = false>
+INLINE void attend(const AttendArgs& a) {
+    const int sharing = a.heads / a.kv_heads;
+    const int groups = ceil_div(sharing, ATTEND_HEADS);
+    const int kv_head = block_y() / groups % a.kv_heads;
+    const int split = block_y() / groups / a.kv_heads;
+    const int first = block_y() % groups * ATTEND_HEADS;
+    const int first_head = kv_head * sharing + first;
+    const int heads = lesser(ATTEND_HEADS, sharing - first);
+    SharedKeys<Cache, DIM, EXTRAS>{a, block_x(), split, kv_head, first_head, heads}.run();
 }
 
 // Grid: tokens x groups of 32 quads, a quad to a lane. Warps take turns at the splits.

@@ -1,11 +1,48 @@
 // The expert cache inside a replay: choosing slots, and filling them from host memory.
 #pragma once
 
+// Takes the coldest of one token's misses out of `missing`, and returns how many are left.
+INLINE int decline_coldest(const AdmitArgs& a, int* missing, int misses) {
+    const int share = misses ? a.shares[misses - 1] : 0;
+    if (thread_index() == 0) a.declined[0] = share;
+    if (share == 0) return misses;
+    const auto key = [&](int expert) { return u64(a.heat[a.layer_start + expert]) << 32 | expert; };
+    const int own = missing[lesser(thread_index(), misses - 1)];
+    int colder = 0;
+    for (int other = 0; other < misses; other++) colder += key(missing[other]) < key(own);
+    barrier();
+    if (thread_index() < misses) {
+        *(colder < share ? a.declined + 1 + colder : missing + colder - share) = own;
+    }
+    return misses - share;
+}
+
+// Lists the first slots in the order of eviction. A slot belongs to one thread, so only the thread
+// that gives one up has to look again.
+INLINE void choose_victims(const AdmitArgs& a, const int* counts, int* victims, int wanted) {
+    const auto coldest_own = [&](u64 least) {
+        u64 coldest = NEVER_EVICT;
+        _Pragma("unroll 8") for (int slot = thread_index(); slot < a.slots; slot += THREADS) {
+            const u64 key = eviction_key(a, counts, slot);
+            if (key >= least) coldest = lesser(coldest, key);
+        }
+        return coldest;
+    };
+    u64 own = coldest_own(0);
+    for (int found = 0; found < wanted; found++) {
+        if (reduce_block<Min>(own) != own) continue;
+        victims[found] = int(u32(own));
+        if (found + 1 < wanted) own = coldest_own(own + 1);
+    }
+    barrier();
+}
+
 // Grid: one block.
 INLINE void admit(const AdmitArgs& a) {
     SHARED int counts[MAX_EXPERTS];
     SHARED int missing[MAX_EXPERTS];
-    for (int e = thread_index(); e < a.experts; e += THREADS) counts[e] = 0;
+    SHARED int victims[MAX_EXPERTS];
+    for (int e = thread_index(); e < a.experts; e += THREADS) counts[e] = !a.ids;
     barrier();
     for (int pair = thread_index(); pair < a.pairs; pair += THREADS) {
         atomic_increment(counts + a.ids[pair]);
@@ -13,6 +50,9 @@ INLINE void admit(const AdmitArgs& a) {
     barrier();
 
     int fetches = 0, missed_pairs = 0;
+    for (int i = thread_index(); a.came_ahead && i < a.fetches[0]; i += THREADS) {
+        missed_pairs += counts[a.fetches[1 + 2 * i]];
+    }
     for (int first = 0; first < a.experts; first += THREADS) {
         const int expert = first + thread_index();
         const bool miss = expert < a.experts && look_up(a, expert, counts[expert]);
@@ -24,22 +64,13 @@ INLINE void admit(const AdmitArgs& a) {
         fetches += scan.total;
     }
     missed_pairs = reduce_block<Sum>(missed_pairs);  // its barriers also publish heat and tables
-    if (thread_index() == 0) count_fetches(a, fetches, missed_pairs);
+    if (a.shares) fetches = decline_coldest(a, missing, fetches);
+    if (thread_index() == THREADS - 1) count_fetches(a, fetches, missed_pairs);
     if (fetches == 0) return;
 
-    // A slot belongs to one thread, so only the thread that gives one up has to look again.
-    const auto coldest_own = [&] {
-        u64 coldest = NEVER_EVICT;
-        _Pragma("unroll 4") for (int slot = thread_index(); slot < a.slots; slot += THREADS) {
-            coldest = lesser(coldest, eviction_key(a, counts, slot));
-        }
-        return coldest;
-    };
-    u64 own = coldest_own();
-    for (int fetch = 0; fetch < fetches; fetch++) {
-        if (reduce_block<Min>(own) != own) continue;
-        assign_slot(a, fetch, missing[fetch], int(u32(own)));
-        own = coldest_own();
+    choose_victims(a, counts, victims, fetches);
+    for (int fetch = thread_index(); fetch < fetches; fetch += THREADS) {
+        assign_slot(a, fetch, missing[fetch], victims[fetch]);
     }
 }
 
@@ -48,15 +79,19 @@ INLINE void gather(const GatherArgs& a) {
     constexpr int AHEAD = 4;
     constexpr int BLOCK_BYTES = 16 * THREADS * AHEAD;
     const int chunks = int((a.expert_bytes + BLOCK_BYTES - 1) / BLOCK_BYTES);
-    for (int job = block_x(); job < a.fetches[0] * chunks; job += a.blocks) {
+    const int jobs = a.fetches[0] * chunks;
+    for (int job = block_x(); job < jobs; job += a.blocks) {
         const int* fetch = a.fetches + 1 + 2 * (job / chunks);
-        const u8* from = a.source + fetch[0] * a.expert_bytes;
+        const u64* matrices = a.sources + 3 * fetch[0];
+        const u64 gate = matrices[GATE];
+        const u64 up = matrices[UP] - a.up_offset, down = matrices[DOWN] - a.down_offset;
         u8* to = a.pool + fetch[1] * a.slot_bytes;
         const i64 first = i64(job % chunks) * BLOCK_BYTES + 16 * thread_index();
         Words<4> pieces[AHEAD];
         UNROLL for (int i = 0; i < AHEAD; i++) {
             const i64 at = first + 16 * THREADS * i;
-            if (at < a.expert_bytes) pieces[i] = load<4, 16>(from + at);
+            const u64 from = at >= a.down_offset ? down : at >= a.up_offset ? up : gate;
+            if (at < a.expert_bytes) pieces[i] = load<4, 16>(reinterpret_cast<u8*>(from + at));
         }
         UNROLL for (int i = 0; i < AHEAD; i++) {
             const i64 at = first + 16 * THREADS * i;

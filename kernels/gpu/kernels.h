@@ -33,7 +33,9 @@
 #include "gpu/streams.hip"
 #include "gpu/routing.hip"
 #include "gpu/cache.hip"
+#include "gpu/handover.hip"
 #include "gpu/sampling.hip"
+#include "gpu/prefetch.h"
 
 #ifdef HAS_MATRIX_TILES
 INLINE int wave_index() { return thread_index() / Tile::LANES; }

@@ -1,5 +1,6 @@
 // Products by dot instructions: for few tokens, for cold experts, and for everything when precise.
-// A *team* of 8, 16 or 32 neighbouring lanes shares one row of weights.
+// A *team* of 8, 16 or 32 neighbouring lanes shares one row of weights. In `matvec` it may also be
+// several warps.
 #pragma once
 
 struct Team {
@@ -14,6 +15,15 @@ struct Team {
         if (lanes > 8) value += exchange(value, 8);
         if (lanes > 16) value += exchange(value, 16);
         return value;
+    }
+
+    // Of what `sum` gave each of its warps. The whole block must call it.
+    INLINE_METHOD float sum_warps(float value) const {
+        const int warps = lanes / WARP;
+        const float* own = share_across_warps(value) + index() * warps;
+        float total = 0.0f;
+        for (int warp = 0; warp < warps; warp++) total += own[warp];
+        return total;
     }
 };
 
@@ -64,8 +74,8 @@ INLINE void dot_rows(Team team, const WeightRow<F> (&weights)[WEIGHTS], const Ro
     for (int first = team.lane(); first < pieces; first += AHEAD * team.lanes) {
         typename F::Packed packed[AHEAD][WEIGHTS];
         UNROLL for (int i = 0; i < AHEAD; i++) {
-            const int piece = first + i * team.lanes;
-            if (piece >= pieces) continue;
+            // Not under a branch, at whose end an unaligned load would wait to shift its words.
+            const int piece = lesser(first + i * team.lanes, pieces - 1);
             UNROLL for (int w = 0; w < WEIGHTS; w++)
                 packed[i][w] = F::fetch(weights[w], piece);
         }
@@ -99,6 +109,10 @@ INLINE void matvec(const MatvecArgs& a) {
     }
     float sums[1][TOKENS] = {};
     dot_rows<F>(team, weights, x, a.columns, sums);
+    if (team.lanes > WARP) {
+        UNROLL for (int t = 0; t < TOKENS; t++)
+            sums[0][t] = team.sum_warps(sums[0][t]);
+    }
 
     if (team.lane() != 0 || row >= a.rows) return;
     UNROLL for (int t = 0; t < TOKENS; t++) {
@@ -147,11 +161,12 @@ INLINE void expert_down(const ExpertDownArgs& a) {
         const int pair = first_pair + job / a.block_rows;
         const int row = lesser(first_row + job % a.block_rows, a.rows - 1);
         const u8* matrix = reinterpret_cast<const u8*>(a.table[3 * a.ids[pair] + DOWN]);
-        const WeightRow<F> weights[1] = {matrix_row<F>(matrix, a.columns, row)};
+        const WeightRow<F> weights[1] = {matrix ? matrix_row<F>(matrix, a.columns, row)
+                                                : WeightRow<F>{}};
         const Row x[1] = {Row::at(a.x, a.columns, pair)};
         const float routing_weight = a.weights[pair];
         float sums[1][1] = {};
-        dot_rows<F>(team, weights, x, a.columns, sums);
+        dot_rows<F>(team, weights, x, matrix ? a.columns : 0, sums);
         if (team.lane() == 0 && first_job + team.index() < jobs) {
             products[job] = routing_weight * sums[0][0];
         }

@@ -30,6 +30,19 @@ INLINE void atomic_increment(int* shared) {
     __scoped_atomic_fetch_add(shared, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 
+INLINE void await_previous_kernel() {}
+INLINE void prefetch(const void*, u32) {}
+
+INLINE void flush_to_host() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, ""); }
+
+INLINE void signal(u32* flag, u32 value) {
+    __scoped_atomic_store_n(flag, value, __ATOMIC_RELEASE, __MEMORY_SCOPE_SYSTEM);
+}
+
+INLINE u32 observe(const u32* flag) {
+    return __scoped_atomic_load_n(flag, __ATOMIC_ACQUIRE, __MEMORY_SCOPE_SYSTEM);
+}
+
 INLINE u32 exchange(u32 value, int mask) {
     // The instruction takes a byte address, and ignores the bits above the wave's size.
     return __builtin_amdgcn_ds_bpermute(((thread_index() & 63) ^ mask) << 2, value);

@@ -14,6 +14,43 @@ INLINE int block_y() { return blockIdx.y; }
 INLINE void barrier() { __syncthreads(); }
 INLINE void atomic_increment(int* shared) { atomicAdd(shared, 1); }
 
+// From Hopper on, a kernel may be started while the one before it runs, which hides the gap between
+// them. Until `await_previous_kernel` returns it may only prefetch.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+#ifndef LATE
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#ifdef LATE
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+#endif
+}
+
+// Asks for these bytes to be brought to the L2 cache. Only worth it while waiting for a kernel.
+INLINE void prefetch(const void* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    const u64 start = (u64(address) + 15) & ~15ull, end = (u64(address) + bytes) & ~15ull;
+    if (start >= end) return;
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(u32(end - start)));
+#endif
+}
+
+// A flag in host memory. What a thread wrote before `flush_to_host` arrives before a later
+// `signal`.
+INLINE void flush_to_host() { __threadfence_system(); }
+
+INLINE void signal(u32* flag, u32 value) {
+    asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+INLINE u32 observe(const u32* flag) {
+    u32 value;
+    asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+    return value;
+}
+
 // The value of lane (this lane ^ mask), for a mask below 32. All 32 lanes must call it.
 INLINE u32 exchange(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 

@@ -1,53 +1,66 @@
 // The router's choice of experts, and the sort that groups pairs by expert.
 #pragma once
 
-// Grid: tokens, with one warp a block.
-INLINE void route(const RouteArgs& a) {
-    SHARED float scores[MAX_EXPERTS];
-    SHARED u64 ranks[MAX_EXPERTS];  // zero once an expert is chosen or ruled out
-    SHARED u64 group_ranks[MAX_EXPERTS];
+// Every warp works the softmax's terms out by itself, which is quicker than a barrier.
+INLINE void score_experts(const RouteArgs& a, float* scores, u64* ranks) {
     const float* logits = a.logits + i64(block_x()) * a.experts;
-    const int lane = thread_index();
-
-    float highest = NO_SCORE;
-    for (int e = lane; e < a.experts; e += WARP) highest = max_f(highest, logits[e]);
-    highest = reduce_lanes<Max>(highest);
-    float total = 0.0f;
-    for (int e = lane; e < a.experts; e += WARP) {
-        scores[e] = router_score(a.scoring, logits[e], highest);
-        total += scores[e];
+    float highest = NO_SCORE, total = 1.0f;
+    if (a.scoring == SOFTMAX) {
+        _Pragma("unroll 8") for (int e = lane_index(); e < a.experts; e += WARP) {
+            highest = max_f(highest, logits[e]);
+        }
+        highest = reduce_lanes<Max>(highest);
+        total = 0.0f;
+        _Pragma("unroll 8") for (int e = lane_index(); e < a.experts; e += WARP) {
+            total += router_score(SOFTMAX, logits[e], highest);
+        }
+        total = reduce_lanes<Sum>(total);
     }
-    total = reduce_lanes<Sum>(total);
-    const float normalizer = a.scoring == SOFTMAX ? 1.0f / total : 1.0f;
-    for (int e = lane; e < a.experts; e += WARP) {
-        scores[e] *= normalizer;
+    for (int e = thread_index(); e < a.experts; e += THREADS) {
+        scores[e] = router_score(a.scoring, logits[e], highest) * (1.0f / total);
         ranks[e] = expert_rank(a, e, logits[e], scores[e]);
     }
     barrier();
+}
 
-    if (a.groups > 1) {
-        for (int g = lane; g < a.groups; g += WARP) group_ranks[g] = group_rank(a, ranks, g);
-        barrier();
-        for (int e = lane; e < a.experts; e += WARP) {
-            if (!group_is_chosen(a, group_ranks, e / (a.experts / a.groups))) ranks[e] = 0;
+// Gives the experts of the other groups a rank of zero.
+INLINE void keep_best_groups(const RouteArgs& a, u64* ranks) {
+    SHARED u64 group_ranks[MAX_EXPERTS];
+    for (int g = thread_index(); g < a.groups; g += THREADS) {
+        group_ranks[g] = group_rank(a, ranks, g);
+    }
+    barrier();
+    for (int e = thread_index(); e < a.experts; e += THREADS) {
+        if (!group_is_chosen(a, group_ranks, e / (a.experts / a.groups))) ranks[e] = 0;
+    }
+    barrier();
+}
+
+// Grid: tokens. An expert finds its place in the choice by counting those that rank above it.
+INLINE void route(const RouteArgs& a) {
+    SHARED float scores[MAX_EXPERTS];
+    SHARED u64 ranks[MAX_EXPERTS];
+    SHARED int chosen[MAX_TOP_K];
+    score_experts(a, scores, ranks);
+    if (a.groups > 1) keep_best_groups(a, ranks);
+    for (int e = thread_index(); e < a.experts && !a.table; e += THREADS) {
+        const u64 own = ranks[e];
+        int place = 0;
+        _Pragma("unroll 16") for (int other = 0; other < a.experts; other++) {
+            place += ranks[other] > own;
         }
+        if (place < a.top_k) chosen[place] = e;
     }
+    barrier();
+    if (warp_index() > 0) return;
 
-    // From here a lane touches only its own ranks. Lane k keeps the k-th choice.
     static_assert(MAX_TOP_K <= WARP);
-    int own_choice = a.table && lane < a.top_k ? listed_expert(a, block_x(), lane) : 0;
-    for (int k = 0; k < a.top_k && !a.table; k++) {
-        u64 best = 0;
-        for (int e = lane; e < a.experts; e += WARP) best = greater(best, ranks[e]);
-        const int chosen = ranked_index(reduce_lanes<Max>(best));
-        if (chosen % WARP == lane) ranks[chosen] = 0;
-        if (k == lane) own_choice = chosen;
-    }
-    const float score = lane < a.top_k ? scores[own_choice] : 0.0f;
-    const float chosen_sum = reduce_lanes<Sum>(score);
-    if (lane >= a.top_k) return;
-    a.ids[block_x() * a.top_k + lane] = own_choice;
-    a.weights[block_x() * a.top_k + lane] = routing_weight(a, score, chosen_sum);
+    const int k = lesser(lane_index(), a.top_k - 1);
+    const int expert = a.table ? listed_expert(a, block_x(), k) : chosen[k];
+    const float chosen_sum = reduce_lanes<Sum>(k == lane_index() ? scores[expert] : 0.0f);
+    if (k != lane_index()) return;
+    a.ids[block_x() * a.top_k + k] = expert;
+    a.weights[block_x() * a.top_k + k] = routing_weight(a, scores[expert], chosen_sum);
 }
 
 // Grid: experts.

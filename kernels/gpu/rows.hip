@@ -82,7 +82,7 @@ INLINE void to_half(const ToHalfArgs& a) {
 // Of a row that the whole block reads.
 INLINE float inverse_rms(const float* x, int columns, float epsilon) {
     float squares = 0.0f;
-    _Pragma("unroll 4") for (int column = 4 * thread_index(); column < columns;
+    _Pragma("unroll 8") for (int column = 4 * thread_index(); column < columns;
                              column += 4 * THREADS) {
         const Quad quad = Quad::load_from(x + column);
         UNROLL for (int i = 0; i < 4; i++)

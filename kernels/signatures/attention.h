@@ -3,6 +3,7 @@
 
 constexpr int MAX_HEAD_DIM = 256;
 constexpr int MAX_MLA_DIM = 576;
+constexpr int ATTEND_HEADS = 4;  // of one GPU block of `attend`
 
 // Fields marked "extra" are read by the CPU, and by GPU instances that have this argument.
 constexpr bool WITH_EXTRAS = true;

@@ -67,6 +67,7 @@ struct MatvecArgs {
     int tokens;
     int rows;
     int columns;
+    int row_bytes;
     int lanes;  // GPU: the lanes that share one row
     float scale;
 };

@@ -13,6 +13,7 @@ struct CollapseStreamsArgs {
     int tokens;
     int columns;
     int iterations;  // of Sinkhorn's normalisation
+    int parts;       // GPU: the height of the grid
     float norm_epsilon;
     float epsilon;
 };

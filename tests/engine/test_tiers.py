@@ -155,3 +155,38 @@ def test_experts_from_the_disk_stay_out_of_the_page_cache(tmp_path, direct, monk
         assert bool(direct_reads) == (direct == "works")
         if direct == "works":
             assert cached_share_of_experts(path) < 0.5
+
+
+@pytest.mark.parametrize("host_cache", ["auto", "60%"])
+def test_a_long_prompt_fetches_the_next_layer_ahead(model, device, host_cache, monkeypatch):
+    ids, options = random_ids(140), {"expert_cache": "70%", "host_cache": host_cache}
+    if device == "cpu" and host_cache != "auto":
+        pytest.skip("the CPU has one cache")
+    with ds4run.Session(model, device=device) as session:
+        expected = logits_in_chunks(session, ids, [130, 9, 1])
+    monkeypatch.setenv("DS4RUN_PROFILE", "1")
+    with ds4run.Session(model, device=device, **options) as session:
+        np.testing.assert_array_equal(logits_in_chunks(session, ids, [130, 9, 1]), expected)
+        before = session.stats
+    assert before.stage_calls["prefill", "gate_full"] == 3
+    assert before.stage_calls["prefill", "gate_missing"] == 3, "the short prompt's"
+    assert before.expert_misses >= 130 * 3 * 3, "what came ahead was missing"
+    assert before.fetched_bytes >= (16 + 16 + 3) * EXPERT_BYTES
+
+
+def test_the_files_own_pages_can_be_pinned(model, gpu):
+    with ds4run.Session(model, device=gpu, expert_cache="15%", pin_file=True) as session:
+        actual, stats = logits_in_chunks(session, IDS, CHUNKS), session.stats
+        assert "the file's own pages" in str(session.engine.plan)
+    np.testing.assert_array_equal(actual, resident_logits(model, gpu))
+    assert stats.file_bytes == 0 < stats.host_bytes
+    with pytest.raises(ds4run.InputError, match=r"the host cache is .* Leave out --pin-file"):
+        ds4run.Engine(model, gpu, expert_cache="15%", host_cache="50%", pin_file=True)
+
+
+def test_only_cuda_pins_a_file_unasked_and_only_one_in_ram(model, gpu, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda: 20 * EXPERT_BYTES)
+    for in_ram in (False, True):
+        monkeypatch.setattr(host, "keeps_in_memory", lambda fd, in_ram=in_ram: in_ram)
+        with ds4run.Engine(model, gpu, expert_cache="15%") as engine:
+            assert engine.plan.pins_file == (in_ram and gpu == "cuda")

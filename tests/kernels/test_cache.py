@@ -5,7 +5,9 @@ import pytest
 
 from ds4run.experts.policy import PolicyModel, warming
 from ds4run.launch import cache
+from ds4run.launch.handover import Exchange
 from ds4run.launch.memory import Array
+from ds4run.launch.routing import Route
 
 LAYERS = 3
 LAYOUT = cache.SlotLayout(up_offset=16, down_offset=48, nbytes=64)
@@ -41,8 +43,7 @@ def test_admit_follows_the_model(rig, experts, slots):
             expected = model.admit(layer, ids, among)
             fetched += len(expected)
 
-            fetches = rig.get(ledger.fetches)
-            assert fetches[1:].reshape(-1, 2)[: fetches[0]].tolist() == list(map(list, expected))
+            assert listed(rig, ledger) == list(map(list, expected))
             routed = np.zeros((experts, 3), np.uint64)
             for expert in set(ids.ravel()) & set(among):
                 slot = model.owner.tolist().index(layer * experts + expert)
@@ -57,16 +58,109 @@ def test_admit_follows_the_model(rig, experts, slots):
     assert rig.get(counters).tolist() == [model.missed_pairs, fetched * LAYOUT.nbytes]
 
 
-@pytest.mark.parametrize("nbytes", [16, 300_016])
-def test_gather(rig, nbytes):
+def listed(rig, ledger):
+    fetches = rig.get(ledger.fetches)
+    return fetches[1:].reshape(-1, 2)[: fetches[0]].tolist()
+
+
+def test_admitting_ahead_spares_the_layer_before_and_counts_misses_later(rig):
+    experts = 6
+    ledger, pool = empty_cache(rig, experts, slots=2 * experts + 1)
+    counters = rig.put(np.zeros(2, np.uint64))
+
+    def admit(layer, ids, **options):
+        ids = None if ids is None else rig.put(np.array([ids], np.int32))
+        place = ledger, pool, LAYOUT, layer
+        cache.admit(rig.queue, *place, ids, range(experts), warming(1), counters, **options)
+
+    admit(0, [0, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 4, 4])
+    admit(2, [5])
+    admit(1, range(experts))  # the coldest of all
+    before = [rig.get(each) for each in (ledger.heat, ledger.routed, counters)]
+    admit(2, None)
+    assert [expert for expert, _ in listed(rig, ledger)] == [0, 1, 2, 3, 4]
+    assert sorted(rig.get(pool.owner)) == [4, *range(experts, 3 * experts)]
+    np.testing.assert_array_equal(rig.get(ledger.heat), before[0])
+    np.testing.assert_array_equal(rig.get(ledger.routed), before[1])
+
+    admit(2, [5, 5, 1, 1, 3], came_ahead=True)
+    assert listed(rig, ledger) == []
+    assert (rig.get(counters) - before[2]).tolist() == [3, 5 * LAYOUT.nbytes]
+
+
+@pytest.fixture
+def gpu_rig(rig):
     if not rig.queue.traits.gpu:
         pytest.skip("the CPU reads the file straight into its slots")
-    block = rig.backend.allocate_host(5 * nbytes, read_only=True)
-    block.data[:] = rig.rng.integers(0, 255, 5 * nbytes)
+    return rig
+
+
+def test_admit_declines_the_coldest_misses(gpu_rig):
+    rig, experts = gpu_rig, 8
+    ledger, pool = empty_cache(rig, experts, slots=6)
+    ledger.heat.write(rig.backend, np.tile([5, 1, 7, 3, 0, 9, 2, 8], (LAYERS, 1)) << 10)
+    split = cache.Split(rig.put(np.int32([0, 0, 1, 2])), rig.memory.take((5,), np.int32))
+    counters = rig.put(np.zeros(2, np.uint64))
+    for ids, declined, fetched in (
+        ([0, 1, 2, 3], [1, 3], [0, 2]),
+        ([0, 1, 2, 6], [], [1, 6]),
+        ([0, 1, 2, 6], [], []),
+    ):
+        place, chosen = (ledger, pool, LAYOUT, 1), rig.put(np.int32([ids]))
+        cache.admit(rig.queue, *place, chosen, range(experts), warming(1), counters, split)
+        count, *left = rig.get(split.declined)
+        assert left[:count] == declined
+        assert [expert for expert, _ in listed(rig, ledger)] == fetched
+        assert set(np.flatnonzero(rig.get(ledger.routed)[:, 0])) == set(ids) - set(declined)
+    assert rig.get(counters).tolist() == [6, 4 * LAYOUT.nbytes]
+
+
+@pytest.mark.parametrize("answered", [True, False], ids=["in time", "late"])
+def test_an_exchange_with_the_host(gpu_rig, answered):
+    rig, columns = gpu_rig, 4200
+    exchange, (ledger, _) = Exchange(rig.backend, 4, columns), empty_cache(rig, 8, 4)
+    mailbox, split = exchange.on_host, exchange.split
+    for table in (ledger.missing, ledger.routed):
+        table.write(rig.backend, np.zeros(table.shape))
+    ledger.fetches.write(rig.backend, np.ones(ledger.fetches.shape))
+    split.shares.write(rig.backend, np.arange(4))
+    split.declined.write(rig.backend, np.array([2, 6, 3, 0, 0]))
+    x, before, answer = rig.normal(3, 1, columns)
+    chosen = Route(rig.put(np.int32([[3, 1, 6, 3]])), rig.put(np.float32([[1, 2, 4, 8]])))
+    for _ in range(2):
+        exchange.hand_over(rig.queue, rig.put(x), chosen, first_program=40)
+    rig.backend.synchronize()
+    assert mailbox.posted.host_view().tolist() == [2 << 16 | 41]
+    assert mailbox.ids.host_view()[:2].tolist() == [6, 3]
+    assert mailbox.weights.host_view()[:2].tolist() == [4, 9]
+    np.testing.assert_array_equal(mailbox.x.host_view(), x)
+
+    mailbox.answer.host_view()[:] = answer
+    mailbox.answered.host_view()[:] = (2 if answered else 1) << 16 | 41
+    residual, sources = rig.put(before), LAYOUT.table(1 << 40, 8)
+    exchange.take_back(rig.queue, ledger, rig.put(sources), 64, residual, 0.5, 1e-5)
+    np.testing.assert_array_equal(rig.get(residual), before + 0.5 * answer * answered)
+    for table in (ledger.missing, ledger.routed):
+        left = np.isin(np.arange(8), [] if answered else [6, 3])[:, None]
+        np.testing.assert_array_equal(rig.get(table), sources * left)
+    assert rig.get(split.shares).any() == answered
+    nbytes, seconds, late = exchange.read_totals()
+    assert (nbytes, seconds > 0, late) == (64, True, not answered)
+
+
+@pytest.mark.parametrize("sizes", [(16, 16, 16), (100_000, 16, 200_000)], ids=str)
+def test_gather(gpu_rig, sizes):
+    rig, nbytes = gpu_rig, sum(sizes)
+    blocks = [rig.backend.allocate_host(5 * size, read_only=True) for size in sizes]
+    for block in blocks:
+        block.data[:] = rig.rng.integers(0, 255, block.data.size)
+    sources = [block.device_address for block in blocks] + np.outer(np.arange(5), sizes)
+    layout = cache.SlotLayout(sizes[0], sizes[0] + sizes[1], nbytes)
     pool = cache.Pool(rig.memory.take((4, nbytes + 32), np.uint8), owner=None)
     fetches = rig.put(np.array([3, 4, 0, 0, 3, 2, 1, 1, 2], np.int32))
-    cache.gather(rig.queue, fetches, Array.at(block.device_address, (5, nbytes)), pool)
+    cache.gather(rig.queue, fetches, rig.put(sources.astype(np.uint64)), layout, pool)
 
+    experts = np.hstack([block.data.reshape(5, -1) for block in blocks])
     expected = np.full(pool.slots.shape, 0xFF, np.uint8)
-    expected[[0, 3, 1], :nbytes] = block.data.reshape(5, nbytes)[[4, 0, 2]]
+    expected[[0, 3, 1], :nbytes] = experts[[4, 0, 2]]
     np.testing.assert_array_equal(rig.get(pool.slots), expected)
