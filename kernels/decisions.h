@@ -68,7 +68,9 @@ INLINE bool look_up(const AdmitArgs& a, int expert, int count) {
     const int slot = needed ? a.slot_of[index] : -1;
     point_at_slot(a, a.resident, expert, slot);
     point_at_slot(a, a.routed, expert, slot);
-    point_at_slot(a, a.missing, expert, -1);
+    for (int portion = 0; portion < a.portions; portion++) {
+        point_at_slot(a, a.missing + 3 * a.experts * portion, expert, -1);
+    }
     return needed && slot < 0;
 }
 
@@ -79,7 +81,7 @@ INLINE void assign_slot(const AdmitArgs& a, int fetch, int expert, int slot) {
     a.fetches[1 + 2 * fetch] = expert;
     a.fetches[2 + 2 * fetch] = slot;
     if (!a.ids) return;
-    point_at_slot(a, a.missing, expert, slot);
+    point_at_slot(a, a.missing + 3 * a.experts * (fetch % a.portions), expert, slot);
     point_at_slot(a, a.routed, expert, slot);
 }
 

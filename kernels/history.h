@@ -22,14 +22,26 @@ struct HeadTurn {
     int first_rotated;
     float direction;
 
-    INLINE_METHOD void apply(const float* x, float* out, int pair, float inverse_rms) const {
+    struct Pair {
+        float first, second;
+
+        INLINE_METHOD void store_to(float* head, int pair) const {
+            head[2 * pair] = first;
+            head[2 * pair + 1] = second;
+        }
+    };
+
+    INLINE_METHOD Pair turned(const float* x, int pair, float inverse_rms) const {
         const int i = 2 * pair;
         const float first = x[i] * inverse_rms * (gain ? gain[i] : 1.0f);
         const float second = x[i + 1] * inverse_rms * (gain ? gain[i + 1] : 1.0f);
         const float cosine = i >= first_rotated ? rotations[i - first_rotated] : 1.0f;
         const float sine = i >= first_rotated ? direction * rotations[i - first_rotated + 1] : 0.0f;
-        out[i] = first * cosine - second * sine;
-        out[i + 1] = first * sine + second * cosine;
+        return {first * cosine - second * sine, first * sine + second * cosine};
+    }
+
+    INLINE_METHOD void apply(const float* x, float* out, int pair, float inverse_rms) const {
+        turned(x, pair, inverse_rms).store_to(out, pair);
     }
 };
 

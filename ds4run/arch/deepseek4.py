@@ -256,7 +256,7 @@ class Deepseek4(Decoder):
     def host_inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32]) -> HostInputs:
         inputs = super().host_inputs(ids, positions) | {
             "ids": ids,
-            "groups": np.tile(np.arange(self.groups, dtype=np.int32), (len(ids), 1)),
+            "groups": np.arange(self.groups, dtype=np.int32)[None].repeat(len(ids), axis=0),
             "one_group": np.zeros((len(ids), 1), np.int32),
             "rotations": self.rope.rotations(positions),
             "rotations_yarn": self.yarn.rotations(positions),

@@ -24,6 +24,9 @@ _BLOCKS_PER_UNIT = {
     "delta_solve": 3,
 }
 
+_DOT_PRODUCTS = ("matvec", "expert_matvec", "expert_down")
+_OF_ONE_TOKEN = (("Q8Row",), ("Q8Row", "1"), ("Q8Row", "2"))
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -50,6 +53,8 @@ class Instance:
     @property
     def blocks_per_unit(self) -> int:
         """The blocks that should fit on one multiprocessor, which bounds their registers."""
+        if self.template in _DOT_PRODUCTS and self.parameters[1:] in _OF_ONE_TOKEN:
+            return 4
         return _BLOCKS_PER_UNIT.get(self.template, 1)
 
 

@@ -81,6 +81,7 @@ class Inputs:
     def __init__(self, model: Decoder) -> None:
         self._model = model
         self._one_token = model.host_inputs(np.zeros(1, np.int32), np.zeros(1, np.int32))
+        self._step_starts = self._starts(1)
 
     def nbytes(self, tokens: int) -> int:
         return self._starts(tokens)[-1]
@@ -88,7 +89,8 @@ class Inputs:
     def write(self, block: HostBlock, ids: NDArray[np.int64], position: int) -> None:
         positions = np.arange(position, position + len(ids), dtype=np.int32)
         arrays = self._model.host_inputs(ids.astype(np.int32), positions).values()
-        for start, values in zip(self._starts(len(ids)), arrays, strict=False):
+        starts = self._step_starts if len(ids) == 1 else self._starts(len(ids))
+        for start, values in zip(starts, arrays, strict=False):
             block.data[start : start + values.nbytes] = as_bytes(values)
 
     def upload(self, queue: Queue, host_address: int, tokens: int) -> dict[str, Array]:

@@ -18,6 +18,7 @@ from ds4run.experts.pools import PoolPlan, minimum_bytes, plan_pools
 from ds4run.experts.store import ResidentExperts
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch.activations import FEW_TOKENS
+from ds4run.launch.cache import PORTIONS
 from ds4run.launch.memory import ALIGNMENT, Arena
 from ds4run.launch.queue import Queue, Rehearsal
 from ds4run.modelfile import ModelFile
@@ -194,7 +195,7 @@ def _bookkeeping_bytes(layers: Sequence[ExpertLayer]) -> int:
         return 0
     experts = layers[0].shape.count
     table = 3 * 8 * experts  # which is also more than a layer's heat, slots and owners take
-    verdict = 3 * table + 2 * 4 * experts  # of `admit`: three tables, and the fetches
+    verdict = (2 + PORTIONS) * table + 2 * 4 * experts  # of `admit`: tables, and the fetches
     # A GPU's cache has each layer's table of host memory as well, and a few words for the CPU.
     return len(layers) * (2 * table + 3 * ALIGNMENT) + verdict + 14 * ALIGNMENT
 

@@ -15,9 +15,9 @@ _OFF = ("", "0", "false", "off")
 # These lead each table, in ds4's order, whether they ran or not.
 _EXPERT_STAGES = {
     "finish_missing": "every expert is resident",
-    "gate_resident": "every expert is resident",
-    "gate_missing": "every expert is resident",
-    "gate_full": "a cache always splits it in two",
+    "gate_resident": "part of gate_full",
+    "gate_missing": "part of gate_full",
+    "gate_full": "split into resident and missing",
     "mid_quant": "part of down",
     "down": "",
 }

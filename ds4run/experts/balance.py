@@ -3,6 +3,8 @@
 _MEMORY = 0.75  # what earlier measures count for, beside the latest
 _FIRST_GUESS = 1.0
 _AFTER_A_LATE_ANSWER = 1 / 64
+# Of the CPU's rate, what counts: its timing leaves out the exchange, and its experts stay missing.
+_WORTH = 0.85
 _RECOVERY = 1.1  # of an idle CPU's estimate, at each measure, so that it is tried again
 
 
@@ -12,7 +14,7 @@ def shares(top_k: int, ratio: float) -> list[int]:
     The link always takes one, since only what it brings renews the cache.
     """
     return [
-        min(range(misses), key=lambda share: max(misses - share, share / ratio))
+        min(range(misses), key=lambda share: max(misses - share, share / (_WORTH * ratio)))
         for misses in range(1, top_k + 1)
     ]
 

@@ -21,6 +21,7 @@ from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
 
 AHEAD_PAIRS = 24  # for each expert of a layer, from which a batch is taken to need them all
+PORTION_PAIRS = 3  # and from which there is enough computing to hide behind its own misses
 
 _PASSES_A_SAMPLE = 32  # of the heat, for the hot set
 _SEEDING_SECONDS = 2.0  # the most that a start is delayed, when the disk is slow
@@ -50,7 +51,7 @@ class ExpertCache(ExpertStore):
             heat=arena.take((len(layers), experts), np.uint32),
             slot_of=arena.take((len(layers), experts), np.int32),
             resident=arena.take((experts, 3), np.uint64),
-            missing=arena.take((experts, 3), np.uint64),
+            missing=arena.take((cache.PORTIONS * experts, 3), np.uint64),
             routed=arena.take((experts, 3), np.uint64),
             fetches=arena.take((1 + 2 * experts,), np.int32),
         )
@@ -75,34 +76,15 @@ class ExpertCache(ExpertStore):
         counters: Array,
         token: Token | None = None,
     ) -> Iterator[tuple[str, Array]]:
-        ledger, pool, transport = self._ledger, self._pool_of[layer.index], self._transport
         came_ahead, self._coming = self._coming is layer, None
-        if came_ahead:
-            transport.finish(queue, layer, pool)
-            queue.mark("finish_missing")
-        sources = transport.gathered.get(layer.index)
-        assistant = self.assistant if token and sources else None
-        split = assistant.split if assistant else None
-        self._admit(queue, layer, ids, experts, counters, split, came_ahead)
-        queue.mark("admit")
-
-        following = self._to_fetch_ahead(layer, ids)
-        if not came_ahead:
-            transport.start(queue, layer, ledger.fetches, pool)
-            if assistant and token:
-                assistant.hand_over(queue, layer, token)
-            if not following:
-                yield "resident", ledger.resident
-            transport.finish(queue, layer, pool)
-            if assistant and token and sources:
-                assistant.take_back(queue, layer, token, ledger, sources)
-            queue.mark("finish_missing")
-        if following:
-            self._admit(queue, following, None, experts, counters)
-            queue.mark("admit")
-            transport.start(queue, following, ledger.fetches, self._pool_of[following.index])
-            self._coming = following
-        yield ("full", ledger.routed) if came_ahead or following else ("missing", ledger.missing)
+        following, count = self._to_fetch_ahead(layer, ids), layer.shape.count
+        if came_ahead or following:
+            self._lease_whole(queue, layer, ids, counters, came_ahead, following)
+            yield "full", self._ledger.routed
+        elif layer.index in self._transport.gathered and ids.size >= PORTION_PAIRS * count:
+            yield from self._lease_in_portions(queue, layer, ids, experts, counters)
+        else:
+            yield from self._lease_at_once(queue, layer, ids, experts, counters, token)
 
     def leased(self, layer: ExpertLayer) -> Array:
         return self._ledger.routed
@@ -160,6 +142,72 @@ class ExpertCache(ExpertStore):
                 self.hot_set.note(self._ledger.heat.read(self._backend))
             self.hot_set.save()
 
+    def _lease_at_once(
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array,
+        experts: range,
+        counters: Array,
+        token: Token | None,
+    ) -> Iterator[tuple[str, Array]]:
+        """All misses arrive together, less those of a single token that the CPU takes."""
+        ledger, sources = self._ledger, self._transport.gathered.get(layer.index)
+        assistant = self.assistant if token and sources else None
+        self._admit(queue, layer, ids, experts, counters, assistant.split if assistant else None)
+        self._start_fetch(queue, layer)
+        if assistant and token:
+            assistant.hand_over(queue, layer, token)
+        yield "resident", ledger.resident
+        self._transport.finish(queue, layer, self._pool_of[layer.index])
+        if assistant and token and sources:
+            assistant.take_back(queue, layer, token, ledger, sources)
+        queue.mark("finish_missing")
+        yield "missing", ledger.portion(0)
+
+    def _lease_in_portions(
+        self, queue: Queue, layer: ExpertLayer, ids: Array, experts: range, counters: Array
+    ) -> Iterator[tuple[str, Array]]:
+        """Each portion of the misses arrives while the one before is computed."""
+        ledger, pool = self._ledger, self._pool_of[layer.index]
+        self._admit(queue, layer, ids, experts, counters, portions=cache.PORTIONS)
+        usable = "resident", ledger.resident
+        for portion in range(cache.PORTIONS):
+            self._transport.gather(queue, layer, ledger.fetches, pool, portion, cache.PORTIONS)
+            yield usable
+            self._finish_fetch(queue, layer)
+            usable = "missing", ledger.portion(portion)
+        yield usable
+
+    def _lease_whole(
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array,
+        counters: Array,
+        came_ahead: bool,
+        following: ExpertLayer | None,
+    ) -> None:
+        """Completes this layer, and starts on all of the `following` one."""
+        experts = range(layer.shape.count)
+        if came_ahead:
+            self._finish_fetch(queue, layer)
+        self._admit(queue, layer, ids, experts, counters, came_ahead=came_ahead)
+        if not came_ahead:
+            self._start_fetch(queue, layer)
+            self._finish_fetch(queue, layer)
+        if following:
+            self._admit(queue, following, None, experts, counters)
+            self._start_fetch(queue, following)
+            self._coming = following
+
+    def _start_fetch(self, queue: Queue, layer: ExpertLayer) -> None:
+        self._transport.start(queue, layer, self._ledger.fetches, self._pool_of[layer.index])
+
+    def _finish_fetch(self, queue: Queue, layer: ExpertLayer) -> None:
+        self._transport.finish(queue, layer, self._pool_of[layer.index])
+        queue.mark("finish_missing")
+
     def _admit(
         self,
         queue: Queue,
@@ -169,11 +217,13 @@ class ExpertCache(ExpertStore):
         counters: Array,
         split: cache.Split | None = None,
         came_ahead: bool = False,
+        portions: int = 1,
     ) -> None:
         index, rates = layer.index, warming(1 if ids is None else len(ids))
         own = counters.rows(index, index + 1).view((2,))
         place = self._ledger, self._pool_of[index], layer.layout, index
-        cache.admit(queue, *place, ids, experts, rates, own, split, came_ahead)
+        cache.admit(queue, *place, ids, experts, rates, own, split, came_ahead, portions)
+        queue.mark("admit")
 
     def _to_fetch_ahead(self, layer: ExpertLayer, ids: Array) -> ExpertLayer | None:
         """The next layer, if this batch will use nearly all of it, and both fit at once."""

@@ -1,6 +1,6 @@
 """The routed experts of one layer, in their two regimes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -40,7 +40,7 @@ class RoutedExperts:
         `shared` queues work that comes first, such as a shared expert. Misses arrive meanwhile.
         """
         at_once = self.store.capacity(layer) >= min(route.ids.size, layer.shape.count)
-        if shared and (layer.biases or x.rows > FEW_TOKENS or not at_once):
+        if shared and (layer.biases or not at_once):
             shared()
             shared = None
         if layer.biases:
@@ -48,7 +48,7 @@ class RoutedExperts:
                 raise ValueError("experts with biases take no scale")
             add_bias(self.queue, residual, layer.biases.down, route)
         if x.rows > FEW_TOKENS:
-            self._add_many(layer, x, route, residual, scale)
+            self._add_many(layer, x, route, residual, scale, shared)
         elif at_once:
             self.add_few(layer, x, route, residual, scale, shared)
         else:
@@ -76,14 +76,22 @@ class RoutedExperts:
         mid = Activations(queue.scratch.take((route.ids.size, shape.hidden)))
         up = queue.scratch.take(mid.values.shape) if layer.biases else None
         quantized = mid.room_to_quantize(queue) if layer.biases else None
-        self._gate_up(layer, chain([first], parts), moe.Pairs(route), x, mid.values, up, quantized)
+        for part, table in chain([first], parts):
+            self._gate_up(layer, part, table, moe.Pairs(route), x, mid.values, up)
+        self._activate(layer, self.store.leased(layer), route, mid.values, up, quantized)
         mid.in_layout(queue, dot_layout(queue, shape.down))
         queue.mark("mid_quant")
         moe.add_down(queue, shape, self.store.leased(layer), route, mid, residual, scale)
         queue.mark("down")
 
     def _add_many(
-        self, layer: ExpertLayer, x: Activations, route: Route, residual: Array, scale: float
+        self,
+        layer: ExpertLayer,
+        x: Activations,
+        route: Route,
+        residual: Array,
+        scale: float,
+        shared: Callable[[], None] | None,
     ) -> None:
         queue, shape = self.queue, layer.shape
         pairs = moe.Pairs(
@@ -96,36 +104,50 @@ class RoutedExperts:
         wave = self.store.capacity(layer)
         for first in range(0, shape.count, wave):
             experts = range(first, min(first + wave, shape.count))
-            parts = self.store.lease(queue, layer, route.ids, experts, self.counters)
-            self._gate_up(layer, parts, pairs, x, mid, up)
-            table = self.store.leased(layer)
-            with queue.scratch.scope():
-                moe.down(queue, shape, table, pairs, Activations(mid, table, route.ids), products)
-            queue.mark("down")
+            for part, table in self.store.lease(queue, layer, route.ids, experts, self.counters):
+                if shared:
+                    shared()
+                    shared = None
+                self._gate_up(layer, part, table, pairs, x, mid, up)
+                self._activate(layer, table, route, mid, up)
+                with queue.scratch.scope():
+                    inputs = Activations(mid, table, route.ids)
+                    moe.down(queue, shape, table, pairs, inputs, products)
+                queue.mark("down")
         moe.add_sum(queue, route, products, residual, scale)
         queue.mark("sum")
 
     def _gate_up(
         self,
         layer: ExpertLayer,
-        parts: Iterable[tuple[str, Array]],
+        part: str,
+        table: Array,
         pairs: moe.Pairs,
         x: Activations,
         mid: Array,
         up: Array | None,
-        quantized: Array | None = None,
     ) -> None:
         """Biases come between the products and the activation, so `up` is then kept apart."""
         queue, shape, ids = self.queue, layer.shape, pairs.route.ids
-        for part, table in parts:
-            if up is None:
-                moe.gate_up(queue, shape, table, pairs, x, mid)
-            else:
-                hot = shape.has_hotlist(queue)
-                products = moe.Projection(queue, table, ids, pairs.sorted, 0.0, hot, cold=True)
-                products.project(shape.gate, "GATE", x, mid)
-                products.project(shape.up, "UP", x, up)
-            queue.mark(f"gate_{part}")
+        if up is None:
+            moe.gate_up(queue, shape, table, pairs, x, mid)
+        else:
+            hot = shape.has_hotlist(queue)
+            products = moe.Projection(queue, table, ids, pairs.sorted, 0.0, hot, cold=True)
+            products.project(shape.gate, "GATE", x, mid)
+            products.project(shape.up, "UP", x, up)
+        queue.mark(f"gate_{part}")
+
+    def _activate(
+        self,
+        layer: ExpertLayer,
+        table: Array,
+        route: Route,
+        mid: Array,
+        up: Array | None,
+        quantized: Array | None = None,
+    ) -> None:
+        """Does what `_gate_up` left undone for biases."""
         if layer.biases and up is not None:
             biases = layer.biases.gate, layer.biases.up
-            biased_glu(queue, mid, up, biases, self.store.leased(layer), ids, quantized)
+            biased_glu(self.queue, mid, up, biases, table, route.ids, quantized)

@@ -43,6 +43,22 @@ class Transport(ABC):
         queue.on_host(partial(self._finish, layer, pool))
         queue.mark_fetch(ends=True)
 
+    def gather(
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        fetches: Array,
+        pool: cache.Pool,
+        portion: int,
+        portions: int,
+    ) -> None:
+        """`start` for one portion of the fetches, of a layer in `gathered`."""
+        sources = self.gathered[layer.index]
+        with queue.stream.aside():
+            queue.mark_fetch(ends=False)
+            cache.gather(queue, fetches, sources, layer.layout, pool, portion, portions)
+            queue.mark_fetch(ends=True)
+
     def take_up_pinned(self) -> bool:
         """Call between passes. True when it changes what a pass queues, which it does once."""
         return False
@@ -122,13 +138,10 @@ class ThroughHost(Transport):
         return True
 
     def start(self, queue: Queue, layer: ExpertLayer, fetches: Array, pool: cache.Pool) -> None:
-        if layer.index not in self.gathered:
+        if layer.index in self.gathered:
+            self.gather(queue, layer, fetches, pool, 0, 1)
+        else:
             super().start(queue, layer, fetches, pool)
-            return
-        with queue.stream.aside():
-            queue.mark_fetch(ends=False)
-            cache.gather(queue, fetches, self.gathered[layer.index], layer.layout, pool)
-            queue.mark_fetch(ends=True)
 
     def finish(self, queue: Queue, layer: ExpertLayer, pool: cache.Pool) -> None:
         if layer.index in self.gathered:

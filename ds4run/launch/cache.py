@@ -12,6 +12,8 @@ from ds4run.launch.queue import Queue
 # An H100 reaches its link's rate from 32 blocks. More would take room from the resident experts.
 _GATHER_BLOCKS = 48
 
+PORTIONS = 4  # in which a batch's misses may arrive. Only the last is computed with the link idle
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -20,9 +22,13 @@ class Ledger:
     heat: Array
     slot_of: Array
     resident: Array
-    missing: Array
+    missing: Array  # a table for each portion of the fetches, end to end
     routed: Array
     fetches: Array
+
+    def portion(self, index: int) -> Array:
+        count = len(self.routed)
+        return self.missing.rows(index * count, (index + 1) * count)
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,7 @@ def admit(
     counters: Array,
     split: Split | None = None,
     came_ahead: bool = False,
+    portions: int = 1,
 ) -> None:
     """Gives slots to the routed experts among `experts`. `warming` is (keep, gain).
 
@@ -78,6 +85,8 @@ def admit(
     pairs = 0 if ids is None else ids.size
     if min(len(experts), pairs or count) > slots or layout.nbytes > slot_bytes:
         raise ValueError("the pool cannot hold the experts that might be routed")
+    if portions * count > len(ledger.missing):
+        raise ValueError("the ledger has too few tables for these portions")
     queue.launch(
         instance("admit"),
         (1, 1),
@@ -101,10 +110,19 @@ def admit(
         keep=warming[0],
         gain=warming[1],
         came_ahead=came_ahead,
+        portions=portions,
     )
 
 
-def gather(queue: Queue, fetches: Array, sources: Array, layout: SlotLayout, pool: Pool) -> None:
+def gather(
+    queue: Queue,
+    fetches: Array,
+    sources: Array,
+    layout: SlotLayout,
+    pool: Pool,
+    portion: int = 0,
+    portions: int = 1,
+) -> None:
     """Copies the listed experts to their slots. `sources` is an expert table of host memory."""
     queue.launch(
         instance("gather"),
@@ -116,5 +134,7 @@ def gather(queue: Queue, fetches: Array, sources: Array, layout: SlotLayout, poo
         expert_bytes=layout.nbytes,
         up_offset=layout.up_offset,
         down_offset=layout.down_offset,
+        portion=portion,
+        portions=portions,
         blocks=_GATHER_BLOCKS,
     )

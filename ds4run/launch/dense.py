@@ -7,7 +7,13 @@ from gguf import GGML_QUANT_SIZES
 from ds4run.backends.formats import MATVEC_TOKENS, ExpertFormat, Format, is_float
 from ds4run.backends.instances import instance
 from ds4run.launch import tiles
-from ds4run.launch.activations import FEW_TOKENS, Activations, dot_layout, tile_layout
+from ds4run.launch.activations import (
+    BLOCK_QUAD_COLUMNS,
+    FEW_TOKENS,
+    Activations,
+    dot_layout,
+    tile_layout,
+)
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 
@@ -74,15 +80,17 @@ def dequantize(queue: Queue, matrix: Matrix, scale: float = 1.0) -> Array:
 
 def rms_norm(queue: Queue, x: Array, gain: Array, epsilon: float) -> Activations:
     out = Activations(queue.scratch.take(x.shape))
+    parts = 1 if out.rows > FEW_TOKENS else ceil_div(out.columns, BLOCK_QUAD_COLUMNS)
     queue.launch(
         instance("rms_norm"),
-        (out.rows, 1),
+        (out.rows, parts),
         x=x,
         gain=gain.expect(out.columns),
         out=out.values,
         quantized=out.room_to_quantize(queue),
         rows=out.rows,
         columns=out.columns,
+        parts=parts,
         epsilon=epsilon,
     )
     return out

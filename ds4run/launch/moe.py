@@ -21,6 +21,8 @@ from ds4run.launch.tiles import TILE_SIZE
 # The length of the cold list is known only on the device, so this many rows of blocks loop over it.
 _PAIRS_AT_ONCE = 64
 
+_RESIDENT_LANES = 1 << 17  # four blocks for each of an H100's multiprocessors
+
 
 @dataclass(frozen=True)
 class ExpertShape:
@@ -99,7 +101,7 @@ def add_down(
     tokens = len(route.ids)
     mid.values.expect(route.ids.size, shape.hidden)
     layout = mid.allowed(dot_layout(queue, shape.down))
-    lanes = team_lanes(queue, shape.down, shape.hidden)
+    lanes = _expert_lanes(queue, shape.down, route.top_k * shape.dim, shape.hidden)
     block_rows = max(1, BLOCK_THREADS // lanes // route.top_k)
     queue.launch(
         instance("expert_down", shape.down, layout),
@@ -213,10 +215,8 @@ class Projection:
                 **common,
             )
         if self.cold:
-            layout, lanes = (
-                x.allowed(dot_layout(queue, weights)),
-                team_lanes(queue, weights, x.columns),
-            )
+            layout = x.allowed(dot_layout(queue, weights))
+            lanes = _expert_lanes(queue, weights, self.ids.shape[1] * rows, x.columns)
             stride = min(count, _PAIRS_AT_ONCE)
             queue.launch(
                 instance("expert_matvec", weights, layout, matrices),
@@ -230,6 +230,12 @@ class Projection:
                 stride=stride,
                 **common,
             )
+
+
+def _expert_lanes(queue: Queue, weights: ExpertFormat, token_rows: int, columns: int) -> int:
+    """Teams narrow when one token's rows, of all its experts, cannot be in flight together."""
+    lanes = team_lanes(queue, weights, columns)
+    return max(lanes // 2, 8) if token_rows * lanes > _RESIDENT_LANES else lanes
 
 
 def _projection(queue: Queue, shape: ExpertShape, table: Array, pairs: Pairs) -> Projection:

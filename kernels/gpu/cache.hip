@@ -79,9 +79,9 @@ INLINE void gather(const GatherArgs& a) {
     constexpr int AHEAD = 4;
     constexpr int BLOCK_BYTES = 16 * THREADS * AHEAD;
     const int chunks = int((a.expert_bytes + BLOCK_BYTES - 1) / BLOCK_BYTES);
-    const int jobs = a.fetches[0] * chunks;
+    const int jobs = ceil_div(a.fetches[0] - a.portion, a.portions) * chunks;
     for (int job = block_x(); job < jobs; job += a.blocks) {
-        const int* fetch = a.fetches + 1 + 2 * (job / chunks);
+        const int* fetch = a.fetches + 1 + 2 * (job / chunks * a.portions + a.portion);
         const u64* matrices = a.sources + 3 * fetch[0];
         const u64 gate = matrices[GATE];
         const u64 up = matrices[UP] - a.up_offset, down = matrices[DOWN] - a.down_offset;

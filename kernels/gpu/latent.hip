@@ -10,8 +10,17 @@ INLINE void turn_heads(const TurnHeadsArgs& a) {
     const bool normalized = a.epsilon > 0.0f;
     const float inverse = normalized ? head_inverse_rms(x, a.head_dim, a.epsilon) : 1.0f;
     const int first_pair = normalized ? 0 : turn.first_rotated / 2;
-    for (int pair = first_pair + lane_index(); pair < a.head_dim / 2; pair += WARP) {
-        turn.apply(x, x, pair, inverse);
+    const int pairs = a.head_dim / 2;
+
+    // All are read first, since no load could pass a store that may alias it.
+    HeadTurn::Pair turned[MAX_LATENT_DIM / 2 / WARP];
+    UNROLL for (int i = 0; i < MAX_LATENT_DIM / 2 / WARP; i++) {
+        turned[i] =
+            turn.turned(x, lesser(first_pair + lane_index() + WARP * i, pairs - 1), inverse);
+    }
+    UNROLL for (int i = 0; i < MAX_LATENT_DIM / 2 / WARP; i++) {
+        const int pair = first_pair + lane_index() + WARP * i;
+        if (pair < pairs) turned[i].store_to(x, pair);
     }
 }
 

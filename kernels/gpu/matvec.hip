@@ -68,8 +68,11 @@ INLINE float dot_piece(const typename F::Packed& packed, int piece, Row x) {
 template <class F, class Row, int WEIGHTS, int TOKENS>
 INLINE void dot_rows(Team team, const WeightRow<F> (&weights)[WEIGHTS], const Row (&x)[TOKENS],
                      int columns, float (&sums)[WEIGHTS][TOKENS]) {
-    // Decode is bound by the latency of memory, so a lane asks for several pieces before it waits.
-    constexpr int AHEAD = (F::QUANTIZED && !Row::QUANTIZED) || TOKENS > 1 ? 1 : 4 / WEIGHTS;
+    // Decode is bound by the latency of memory, so a lane asks for two pieces before it waits, if
+    // they fit in the registers that four blocks leave it. On an H200, more blocks beat more
+    // pieces.
+    constexpr bool FIT = WEIGHTS * sizeof(typename F::Packed) <= 64 && TOKENS == 1;
+    constexpr int AHEAD = FIT && F::QUANTIZED == Row::QUANTIZED ? 2 : 1;
     const int pieces = columns / (F::QUANTIZED ? 32 : 8);
     for (int first = team.lane(); first < pieces; first += AHEAD * team.lanes) {
         typename F::Packed packed[AHEAD][WEIGHTS];

@@ -18,13 +18,8 @@ INLINE void atomic_increment(int* shared) { atomicAdd(shared, 1); }
 // them. Until `await_previous_kernel` returns it may only prefetch.
 INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-#ifndef LATE
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
     asm volatile("griddepcontrol.wait;" ::: "memory");
-#ifdef LATE
-    asm volatile("griddepcontrol.launch_dependents;");
-#endif
+    asm volatile("griddepcontrol.launch_dependents;");  // before the wait, it is 3% slower
 #endif
 }
 

@@ -12,7 +12,7 @@ INLINE void prefetch_weights(const MatvecArgs& a) {
 }
 
 INLINE void prefetch_weights(const RmsNormArgs& a) {
-    if (block_x() == 0) prefetch(a.gain, a.columns * sizeof(float));
+    if (block_x() == 0 && block_y() == 0) prefetch(a.gain, a.columns * sizeof(float));
 }
 
 INLINE void prefetch_weights(const RopeStoreArgs& a) {

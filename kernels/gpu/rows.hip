@@ -98,11 +98,11 @@ INLINE float head_inverse_rms(const float* x, int head_dim, float epsilon) {
     return 1.0f / sqrt_f(reduce_lanes<Sum>(squares) / head_dim + epsilon);
 }
 
-// Grid: rows.
+// Grid: rows x `parts`. Each part sums the whole row for itself.
 INLINE void rms_norm(const RmsNormArgs& a) {
     const i64 start = i64(block_x()) * a.columns;
     const float inverse = inverse_rms(a.x + start, a.columns, a.epsilon);
-    for (int first = 0; first < a.columns; first += 4 * THREADS) {
+    for (int first = 4 * THREADS * block_y(); first < a.columns; first += 4 * THREADS * a.parts) {
         const int column = first + 4 * thread_index();
         const bool inside = column < a.columns;
         Quad quad = {};

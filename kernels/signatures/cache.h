@@ -12,7 +12,7 @@ struct AdmitArgs {
     int* owner;         // [slots] of this layer's pool; -1 when empty
     u8* pool;           // the first slot
     u64* resident;      // table of the routed experts that were present
-    u64* missing;       // table of those to be fetched
+    u64* missing;       // [portions] tables of those to be fetched
     u64* routed;        // table of both
     int* fetches;       // a count, then (expert, slot) for each missing expert
     const int* shares;  // optional, GPU: [pairs]; of 1, 2... misses, how many the CPU takes
@@ -31,6 +31,7 @@ struct AdmitArgs {
     int keep;  // heat = heat * keep / 65536 + pairs of the expert * gain
     int gain;
     int came_ahead;  // `fetches` lists what was taken in ahead, which counts as missed
+    int portions;    // the fetches are dealt out to so many, in turn
 };
 
 struct GatherArgs {
@@ -41,6 +42,8 @@ struct GatherArgs {
     i64 expert_bytes;  // a multiple of 16
     i64 up_offset;
     i64 down_offset;
+    int portion;  // the one to copy, of those that `admit` dealt the fetches to
+    int portions;
     int blocks;  // GPU: the size of the grid
 };
 

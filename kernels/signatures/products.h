@@ -41,6 +41,7 @@ struct RmsNormArgs {
     void* quantized;  // optional: the result again, as Q8Row
     int rows;
     int columns;
+    int parts;  // GPU: the blocks that share a row
     float epsilon;
 };
 

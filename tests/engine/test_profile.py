@@ -33,7 +33,7 @@ def test_the_profile_is_printed_at_the_end(device, tiny_model, variable, monkeyp
         assert int(rows[stage][0]) == stats.stage_calls["decode", stage] == 3 * LAYERS
         milliseconds = float(rows[stage][1].split()[0])
         assert milliseconds == pytest.approx(1e3 * stats.stage_seconds["decode", stage], abs=0.01)
-    assert rows["gate_full"] == ["0", "(a cache always splits it in two)"]
+    assert rows["gate_full"] == ["0", "(split into resident and missing)"]
     assert rows["down"][1].endswith("(with the sum)")
     assert "prefill, 12 tokens" in report
     assert f"{4 * LAYERS} calls, {stats.split_calls} split calls" in report

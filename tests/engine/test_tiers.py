@@ -14,6 +14,7 @@ import ds4run
 from ds4run.backends import host
 from ds4run.backends.gpu import GpuBackend
 from ds4run.experts import host_tier, reader
+from ds4run.launch.cache import PORTIONS
 from ds4run.modelfile import ModelFile
 from tests.support.running import logits_in_chunks, random_ids
 from tests.support.tiny_models import write_random_model
@@ -172,6 +173,19 @@ def test_a_long_prompt_fetches_the_next_layer_ahead(model, device, host_cache, m
     assert before.stage_calls["prefill", "gate_missing"] == 3, "the short prompt's"
     assert before.expert_misses >= 130 * 3 * 3, "what came ahead was missing"
     assert before.fetched_bytes >= (16 + 16 + 3) * EXPERT_BYTES
+
+
+@pytest.mark.parametrize(("cache", "waves"), [("15%", 3), ("40%", 1)])
+def test_a_shorter_prompts_misses_arrive_in_portions(model, gpu, cache, waves, monkeypatch):
+    ids = random_ids(40)
+    with ds4run.Session(model, device=gpu) as session:
+        expected = logits_in_chunks(session, ids, [20, 20])
+    monkeypatch.setenv("DS4RUN_PROFILE", "1")
+    with ds4run.Session(model, device=gpu, expert_cache=cache) as session:
+        np.testing.assert_array_equal(logits_in_chunks(session, ids, [20, 20]), expected)
+        calls = session.stats.stage_calls
+    assert calls["prefill", "gate_resident"] == 2 * 3 * waves
+    assert calls["prefill", "gate_missing"] == 2 * 3 * waves * PORTIONS
 
 
 def test_the_files_own_pages_can_be_pinned(model, gpu):
