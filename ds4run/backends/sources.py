@@ -34,6 +34,10 @@ def codebooks() -> str:
         places = np.searchsorted(quads.grid_map, _grid(quads))
         parts.append(_table(f"{quads.__name__}_NIBBLES", places[:, ::2] | places[:, 1::2] << 4))
         parts.append(_levels(quads.__name__, quads.grid_map))
+    # Eight values of three levels each, as fields of two bits.
+    for octets in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ2_S, quants.IQ1_S):
+        places = np.searchsorted(octets.grid_map, _grid(octets)).reshape(-1, 2, 4)
+        parts.append(_table(f"{octets.__name__}_PAIRS", places @ (1, 4, 16, 64)))
     parts += [_levels(kind.__name__, kind.kvalues) for kind in (quants.IQ4_NL, quants.NVFP4)]
     return "\n".join(parts) + "\n"
 

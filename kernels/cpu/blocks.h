@@ -101,7 +101,7 @@ INLINE void for_each_octet(WeightRow<F> row, int columns, const Use& use) {
     if constexpr (F::QUANTIZED) {
         for_each_block<F>(row, columns, [&](int block, auto scales, auto minimums, auto codes) {
             _Pragma("nounroll") for (u32 group = 0; group < BLOCK_GROUPS<F>; group++) {
-                const auto octets = Vector<u64, 4>(Ints8(codes(group)));
+                const auto octets = Vector<u64, 4>(codes(group));
                 UNROLL for (u32 i = 0; i < 4; i++) {
                     const u32 column = 32 * group + 8 * i, at = column / F::SCALE_VALUES;
                     const auto bytes = Vector<i8, 8>(Vector<u64, 1>(octets[i]));

@@ -40,21 +40,8 @@ INLINE Ints8 with_signs(Ints8 bytes, u32 signs) {
     return Ints8((Bytes32(bytes) ^ negative) - negative);
 }
 
-struct SignedCodes {
-    Ints8 magnitudes;
-    u32 signs;
-
-    INLINE_METHOD operator Ints8() const { return with_signs(magnitudes, signs); }
-};
-
-// Dot instructions want one side unsigned, so the signs go straight to the other.
-template <bool SIGNED>
-INLINE Ints8 dot_bytes(SignedCodes weights, Ints8 x) {
-    return dot_bytes<false>(weights.magnitudes, with_signs(x, weights.signs));
-}
-
-INLINE SignedCodes read_signed_entries(const auto* codebook, const auto* indices, u32 signs) {
-    return {read_entries(codebook, indices), signs};
+INLINE Ints8 read_signed_entries(const auto* codebook, const auto* indices, u32 signs) {
+    return with_signs(read_entries(codebook, indices), signs);
 }
 
 // Each byte's low nibble, and then its high one.
@@ -140,9 +127,9 @@ INLINE Vector<u16, 64> quad_indices(const u16 (&nibbles)[N], Vector<u16, 64> ind
     return indices;
 }
 
-INLINE SignedCodes read_quads(const u32* codebook, Words<4> levels, const u16* indices, u32 signs) {
+INLINE Ints8 read_quads(const u32* codebook, Words<4> levels, const u16* indices, u32 signs) {
 #ifdef HAS_WORD_SHUFFLES
-    return {look_up(levels, Ints8(read_nibble_pairs<16>(indices))), signs};
+    return with_signs(look_up(levels, Ints8(read_nibble_pairs<16>(indices))), signs);
 #else
     return read_signed_entries(codebook, indices, signs);
 #endif

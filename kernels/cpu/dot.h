@@ -47,12 +47,11 @@ inline float dot_row<ScaledFP8>(ScaledRow row, FloatRow x, int columns) {
     using Floats16 = Vector<float, 16>;
     Alternating<Floats16> sums;
     int column = 0;
-    for (; column + 32 <= columns; column += 32) {
+    _Pragma("unroll 2") for (; column + 32 <= columns; column += 32) {
         prefetch_past<32>(row.codes, column / 32);
-        const auto products = [&](int at) {
-            return read_e4m3<16>(row.codes + at) * read<Floats16>(x.values + at);
-        };
-        sums.add_product(row.scale(column), products(column) + products(column + 16));
+        Floats16 products = read_e4m3<16>(row.codes + column) * read<Floats16>(x.values + column);
+        products += read_e4m3<16>(row.codes + column + 16) * read<Floats16>(x.values + column + 16);
+        sums.add_product(row.scale(column), products);
     }
     Floats8 rest = 0.0f;
     for (; column < columns; column += 8)

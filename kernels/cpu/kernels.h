@@ -20,6 +20,9 @@
 
 #include "cpu/rows.h"
 #include "cpu/dot.h"
+#ifdef HAS_STRIPS
+#include "cpu/strip_dot.h"
+#endif
 #include "cpu/matvec.h"
 #include "cpu/matmul.h"
 #include "cpu/attention.h"

@@ -68,7 +68,7 @@ OUTLINE void unpack_codes(u8* scratch, int place, const u8* matrix, int row, int
         const auto offsets = ADDS_128<F> ? 128.0f * scales : block_offsets<F>(scales, minimums);
         _Pragma("nounroll") for (u32 group = 0; group < BLOCK_GROUPS<F>; group++) {
             const i64 first_run = 2 * (b * BLOCK_GROUPS<F> + group);
-            const Ints8 words = Ints8(codes(group)) ^ int(ADDS_128<F> ? 0x80808080u : 0u);
+            const Ints8 words = codes(group) ^ int(ADDS_128<F> ? 0x80808080u : 0u);
                 UNROLL for (int i = 0; i < 8; i++)
                 panel.codes[(4 * first_run + i) * PANEL_ROWS + place] = words[i];
                 UNROLL for (u32 r = 0; r < 2; r++) {

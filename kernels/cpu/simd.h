@@ -6,6 +6,13 @@
 //
 // One with HAS_BYTE_SHUFFLES also defines, over 32 bytes, `shuffle_bytes(table, indices)` for
 // indices below 16, and `where_bits(bits)`, which is all ones in byte i if bit i is set.
+//
+// One with HAS_STRIPS defines these for strips.h, over whole vectors:
+//
+//     shuffle_quads(table, indices)           shuffle_bytes, with a table for each 16 bytes
+//     add_dots<MAX_CODE>(sums, weights, x)    adds four steps of unsigned weights to each lane
+//     from_halves(half)                       the Ints made of half(0), and of half(1) if there is
+//     room settled(vector)                         the same vector, but opaque to the compiler
 #pragma once
 
 template <class T, int N>

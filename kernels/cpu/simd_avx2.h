@@ -27,6 +27,42 @@ INLINE Ints8 shuffle_bytes(Ints4 table, Ints8 indices) {
     return Ints8(_mm256_shuffle_epi8(__m256i(join(table, table)), __m256i(indices)));
 }
 
+#define HAS_STRIPS 1
+
+INLINE Ints shuffle_quads(Ints table, Ints indices) {
+    return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+}
+
+// Hides where a vector came from. The compiler would merge shuffles into slower ones.
+INLINE auto settled(auto vector) {
+    asm("" : "+x"(vector));
+    return vector;
+}
+
+template <int MAX_CODE>
+INLINE Ints add_dots(Ints sums, const Ints (&weights)[4], const Ints (&x)[4]) {
+    constexpr int FIT = partial_steps(MAX_CODE), CHAIN = FIT >= 4 ? 4 : FIT >= 2 ? 2 : 1;
+    UNROLL for (int first = 0; first < 4; first += CHAIN) {
+        Partial<Ints> partial = {};
+        UNROLL for (int step = first; step < first + CHAIN; step++)
+            partial.add<false>(weights[step], x[step]);
+        sums += partial.widen();
+    }
+    return sums;
+}
+
+INLINE Ints times_signs(Ints bytes, Ints signs) {
+    return Ints(_mm256_sign_epi8(__m256i(bytes), __m256i(signs)));
+}
+
+// From the first half of each quad, and then from the second.
+INLINE void interleave_bytes(Ints* two, Ints even, Ints odd) {
+    two[0] = Ints(_mm256_unpacklo_epi8(__m256i(even), __m256i(odd)));
+    two[1] = Ints(_mm256_unpackhi_epi8(__m256i(even), __m256i(odd)));
+}
+
+INLINE Ints from_halves(const auto& half) { return half(0); }
+
 INLINE Ints8 where_bits(u32 bits) {
     const Ints8 bytes = shuffle_bytes(bits, Ints8{0, 0, 1, 1, 2, 2, 3, 3} * 0x01010101);
     const __m256i own_bit = _mm256_set1_epi64x(0x8040201008040201);

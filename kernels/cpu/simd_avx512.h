@@ -34,6 +34,31 @@ INLINE Ints8 shuffle_bytes(Ints4 table, Ints8 indices) {
 
 INLINE Ints8 where_bits(u32 bits) { return Ints8(_mm256_movm_epi8(bits)); }
 
+#define HAS_STRIPS 1
+
+INLINE Ints shuffle_quads(Ints table, Ints indices) {
+    return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+}
+
+// Hides where a vector came from. The compiler would merge shuffles into slower ones.
+INLINE auto settled(auto vector) {
+    asm("" : "+v"(vector));
+    return vector;
+}
+
+template <int MAX_CODE>
+INLINE Ints add_dots(Ints sums, const Ints (&weights)[4], const Ints (&x)[4]) {
+    Partial<Ints> partial = {sums};
+    UNROLL for (int step = 0; step < 4; step++)
+        partial.add<false>(weights[step], x[step]);
+    return partial.widen();
+}
+
+INLINE Ints from_halves(const auto& half) {
+    return __builtin_shufflevector(half(0), half(1), 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13,
+                                   14, 15);
+}
+
 #define HAS_WORD_SHUFFLES 1
 
 // 32 entries of a table of N.
