@@ -7,7 +7,7 @@ constexpr int MAX_TASK_ROWS = 256;
 INLINE int task_rows(const Pool& pool, int rows, int jobs) {
     constexpr int TASKS_PER_THREAD = 8;
     const int fair_share = ceil_div(rows, ceil_div(TASKS_PER_THREAD * pool.size(), jobs));
-    return lesser(MAX_TASK_ROWS, greater(fair_share, 8));
+    return lesser(MAX_TASK_ROWS, greater(fair_share, 16));
 }
 
 template <class Row>
