@@ -197,8 +197,8 @@ class Session:
         sampler = Sampler(turn.settings, runtime.backend, runtime.queue, turn.allowed)
         with sequence.polling(poll):
             sequence.read_prompt(turn.ids, self.engine._progress, turn.fork)
+        choice = sequence.choose(sampler, turn.ids)
         while True:
-            choice = sequence.choose(sampler)
             yield (chunk := turn.take(choice))
             if chunk.finish_reason:
                 return
@@ -207,7 +207,7 @@ class Session:
                     "This reply cannot go on, because its session has since been used or closed. "
                     "Give each reply in progress its own session, from Engine.session()."
                 )
-            sequence.extend([choice.token], self.engine._progress)
+            choice = sequence.step(choice.token, sampler, self.engine._progress)
 
     def _begin_turn(self) -> TokenSequence:
         self._turn += 1

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -149,8 +149,9 @@ class Runtime:
         ids: NDArray[np.int64],
         position: int,
         all_logits: NDArray[np.float32] | None = None,
+        then: Callable[[], None] = lambda: None,
     ) -> None:
-        """One batch, which is done on return."""
+        """One batch, which is done on return. `then` is called while the device works on it."""
         self._unsound = True  # until the end, whatever error or interrupt comes first
         self._packer.write(self._inputs, ids, position)
         with self.queue.scratch.scope():
@@ -163,6 +164,7 @@ class Runtime:
                     np.concatenate(pieces, out=all_logits)
         if all_logits is not None:
             all_logits[-1] = memory.logits.read(self.backend)
+        then()
         self.backend.synchronize()
         self._unsound = False
 

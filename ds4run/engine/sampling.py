@@ -1,5 +1,6 @@
 """Choosing the next token. The device finds the leading tokens, and the host draws among them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -70,6 +71,7 @@ class Sampler:
         queue: Queue,
         allowed: Callable[[], NDArray[np.bool_] | None] = lambda: None,
     ) -> None:
+        self.history_tokens = max(settings.repeat_last_n, 1)  # the most that `choose` looks at
         self._allowed = allowed
         self._settings = settings
         self._backend = backend
@@ -100,56 +102,47 @@ class Sampler:
         settings = self._settings
         if settings.temperature < _GREEDY_BELOW:
             return int(self._leaders(logits, 1.0).ids[0])
-        sharpness, chance = 1 / settings.temperature, self._random.random()
-        leaders = self._leaders(logits, sharpness)
-        place = draw_among(leaders, logits.size, settings, chance)
+        chance = self._random.random()
+        leaders = self._leaders(logits, 1 / settings.temperature)
+        weights = _weights(leaders.logits, settings)
+        place = _place_drawn(weights, leaders.mass, logits.size, settings, chance)
         if place is None:
-            leaders = self._everyone(logits, sharpness)
-            place = draw_among(leaders, logits.size, settings, chance)
+            return _draw_from_all(logits.read(self._backend).ravel(), settings, chance)
         return int(leaders.ids[place])
 
     def _draw_allowed(self, logits: Array, allowed: NDArray[np.bool_]) -> int:
         """On the host, since the allowed tokens may all be far from the lead."""
-        settings = self._settings
-        ids = np.flatnonzero(allowed).astype(np.int32)
+        ids = np.flatnonzero(allowed)
         values = logits.read(self._backend).ravel()[ids]
         if not np.isfinite(values.max()):
             raise _not_a_number()
-        if settings.temperature < _GREEDY_BELOW:
+        if self._settings.temperature < _GREEDY_BELOW:
             return int(ids[values.argmax()])
-        if 0 < settings.top_k < len(ids):  # which spares sorting the vocabulary
-            kept = values >= np.partition(values, -settings.top_k)[-settings.top_k]
-            ids, values = ids[kept], values[kept]
-        leaders = _ranked(ids, values, 1 / settings.temperature)
-        place = draw_among(leaders, len(ids), settings, self._random.random())
-        return int(leaders.ids[place or 0])
+        return int(ids[_draw_from_all(values, self._settings, self._random.random())])
 
     def _with_logprobs(self, token: int, logits: Array, count: int) -> Choice:
         """Those of the model itself, before any penalty or temperature."""
         leaders = self._leaders(logits, 1.0)
-        if len(leaders.ids) < count or token not in leaders.ids:
-            leaders = self._everyone(logits, 1.0)
-        logprobs = leaders.logits.astype(np.float64) - leaders.logits[0] - np.log(leaders.mass)
-        top = zip(leaders.ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
-        return Choice(token, float(logprobs[leaders.ids == token][0]), tuple(top))
+        ids, values = leaders.ids, leaders.logits
+        if len(ids) < count or token not in ids:
+            values = logits.read(self._backend).ravel()
+            wanted = values >= _highest(values, max(count, 1))[-1]
+            wanted[token] = True
+            order = np.argsort(-values[wanted], kind="stable")
+            ids = np.flatnonzero(wanted)[order].astype(np.int32)
+            values = values[ids]
+        logprobs = values.astype(np.float64) - values[0] - np.log(leaders.mass)
+        top = zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
+        return Choice(token, float(logprobs[ids == token][0]), tuple(top))
 
     def _leaders(self, logits: Array, sharpness: float) -> Leaders:
         with self._queue.scratch.scope():
             summary = summarize(self._queue, logits, sharpness)
             self._queue.mark("sampling")
             leaders = read_leaders(self._backend, summary, sharpness)
-        if not np.isfinite(leaders.mass) or not len(leaders.ids):
+        if not math.isfinite(leaders.mass) or not len(leaders.ids):
             raise _not_a_number()
         return leaders
-
-    def _everyone(self, logits: Array, sharpness: float) -> Leaders:
-        values = logits.read(self._backend).ravel()
-        return _ranked(np.arange(len(values), dtype=np.int32), values, sharpness)
-
-
-def _ranked(ids: NDArray[np.int32], values: NDArray[np.float32], sharpness: float) -> Leaders:
-    order = np.argsort(-values, kind="stable")
-    return Leaders(ids[order], values[order], float(_weights(values[order], sharpness).sum()))
 
 
 def _not_a_number() -> ModelError:
@@ -159,33 +152,52 @@ def _not_a_number() -> ModelError:
     )
 
 
-def draw_among(leaders: Leaders, vocabulary: int, settings: Sampling, chance: float) -> int | None:
-    """The place of the token that `chance`, in [0, 1), falls on, if the leaders can tell."""
-    weights = _weights(leaders.logits, 1 / settings.temperature)
-    known = len(weights)
-    top_k = min(settings.top_k or vocabulary, vocabulary)
-    running = np.cumsum(weights)
-    ends = [top_k, int(np.searchsorted(-weights, -settings.min_p, side="right"))]
-    if ends[1] == known < vocabulary:
-        ends[1] = vocabulary  # every leader passes min-p, so its cut is not in sight
+def _highest(values: NDArray[np.float32], count: int) -> NDArray[np.float32]:
+    """In falling order. A count of 0 stands for all."""
+    if 0 < count < len(values):
+        values = np.partition(values, -count)[-count:]
+    return np.sort(values)[::-1]
 
+
+def _draw_from_all(logits: NDArray[np.float32], settings: Sampling, chance: float) -> int:
+    """The index drawn. Only the values are sorted, which is many times quicker than their order."""
+    falling = _highest(logits, settings.top_k)
+    weights = _weights(falling, settings)
+    place = _place_drawn(weights, weights.sum(), len(weights), settings, chance) or 0
+    ties = np.flatnonzero(logits == falling[place])
+    return int(ties[place - np.count_nonzero(logits > falling[place])])
+
+
+def _place_drawn(
+    weights: NDArray[np.float64], mass: float, vocabulary: int, settings: Sampling, chance: float
+) -> int | None:
+    """The place that `chance`, in [0, 1), falls on, if the leading tokens' `weights` can tell.
+
+    `mass` is the sum of the weights of the whole vocabulary.
+    """
+    known, top_k = len(weights), min(settings.top_k or vocabulary, vocabulary)
+    if known < top_k < vocabulary:
+        return None
+    running = weights[:top_k].cumsum()
     if top_k <= known:
-        mass = running[top_k - 1]
-    elif top_k == vocabulary:
-        mass = leaders.mass
-    else:
-        return None
+        mass = running[-1]
+    end = top_k
+    if weights[-1] < settings.min_p:
+        end = min(end, int(np.count_nonzero(weights >= settings.min_p)))
     if settings.top_p < 1:
-        ends.append(int(np.searchsorted(running, settings.top_p * mass)) + 1)
+        end = min(end, int(running.searchsorted(settings.top_p * mass)) + 1)
 
-    if min(ends) <= known:
-        mass = running[min(ends) - 1]
-    elif settings.top_p < 1 or settings.min_p > 0:
-        return None
-    place = int(np.searchsorted(running, chance * mass, side="right"))
-    return place if place < known else None
+    if end <= known:
+        return int(running[: end - 1].searchsorted(chance * running[end - 1], side="right"))
+    # The cut is out of sight. The mass before it has bounds, which mostly agree on the place.
+    least = running[-1] if settings.min_p > 0 else settings.top_p * mass
+    most = min(mass, settings.top_p * mass + weights[-1])
+    first, last = running.searchsorted((chance * least, chance * most), side="right")
+    return int(first) if first == last < known else None
 
 
-def _weights(falling_logits: NDArray[np.float32], sharpness: float) -> NDArray[np.float64]:
-    weights: NDArray[np.float64] = falling_logits.astype(np.float64) - falling_logits[0]
-    return np.exp(weights * sharpness)
+def _weights(falling_logits: NDArray[np.float32], settings: Sampling) -> NDArray[np.float64]:
+    weights: NDArray[np.float64] = falling_logits.astype(np.float64)
+    weights -= weights[0]
+    weights /= settings.temperature
+    return np.exp(weights, out=weights)

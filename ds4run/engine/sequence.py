@@ -75,14 +75,7 @@ class TokenSequence:
     def extend(
         self, ids: Sequence[int], progress: Progress, all_logits: NDArray[np.float32] | None = None
     ) -> None:
-        if undone := self._rewind():
-            kept = [*self.tokens, *undone]
-            try:
-                self.extend(undone, progress)
-            except BaseException:
-                self.tokens, self._state_is_current = kept, False
-                raise
-
+        self._catch_up(progress)
         size = self._runtime.plan.batch_size
         report = progress if len(ids) > size else silent
         try:
@@ -107,10 +100,18 @@ class TokenSequence:
         with self._runtime.exclusive():
             return self._memory.logits.read(self._runtime.backend).ravel()
 
-    def choose(self, sampler: Sampler) -> Choice:
+    def choose(self, sampler: Sampler, history: Sequence[int]) -> Choice:
         with self._runtime.exclusive():
             self._runtime.queue.mark(None)
-            return sampler.choose(self._memory.logits, self.tokens)
+            return sampler.choose(self._memory.logits, history)
+
+    def step(self, token: int, sampler: Sampler, progress: Progress) -> Choice:
+        """Appends a token and chooses the next, whose work is queued while the device is busy."""
+        self._catch_up(progress)
+        history = [*self.tokens[-sampler.history_tokens :], token]
+        chosen: list[Choice] = []
+        self._run_batch([token], None, lambda: chosen.append(self.choose(sampler, history)))
+        return chosen[0]
 
     @cached_property
     def origin(self) -> Origin:
@@ -201,7 +202,22 @@ class TokenSequence:
         self._state_is_current = True
         return undone
 
-    def _run_batch(self, ids: Sequence[int], all_logits: NDArray[np.float32] | None) -> None:
+    def _catch_up(self, progress: Progress) -> None:
+        """Makes the device's state that of `tokens`."""
+        if undone := self._rewind():
+            kept = [*self.tokens, *undone]
+            try:
+                self.extend(undone, progress)
+            except BaseException:
+                self.tokens, self._state_is_current = kept, False
+                raise
+
+    def _run_batch(
+        self,
+        ids: Sequence[int],
+        all_logits: NDArray[np.float32] | None,
+        then: Callable[[], None] = lambda: None,
+    ) -> None:
         runtime = self._runtime
         with runtime.exclusive():
             runtime.prepare(self._memory, len(ids))
@@ -209,7 +225,7 @@ class TokenSequence:
                 if len(ids) > 1 or len(self.tokens) % _DECODE_CHECKPOINT_TOKENS == 0:
                     self._checkpoints.save(len(self.tokens))
                 self._state_is_current = False
-                runtime.run(self._memory, np.array(ids), len(self.tokens), all_logits)
+                runtime.run(self._memory, np.array(ids), len(self.tokens), all_logits, then)
                 self.tokens += ids
                 self._state_is_current = True
 

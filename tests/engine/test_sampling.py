@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from numpy.random import default_rng
 
 from ds4run.engine.sampling import Sampler, Sampling
 
@@ -47,7 +48,7 @@ def test_each_random_number_picks_the_token_that_transformers_would(rig, spread,
     edges = np.concatenate([[0], np.cumsum(probabilities[order])])
 
     sampler, on_device = Sampler(settings, rig.backend, rig.queue), rig.put(logits[None])
-    for chance in np.random.default_rng(5).random(8):
+    for chance in default_rng(5).random(8):
         place = order.tolist().index(sampler.choose(on_device, HISTORY).token)
         assert probabilities[order[place]] > 0
         assert edges[place] - 1e-5 <= chance <= edges[place + 1] + 1e-5
@@ -73,3 +74,24 @@ def test_usual_sampling_reads_back_a_small_part_of_the_vocabulary(rig, monkeypat
     monkeypatch.setattr(rig.backend, "read", lambda at, size: sizes.append(size) or read(at, size))
     Sampler(Sampling(seed=0), rig.backend, rig.queue).choose(logits, HISTORY)
     assert 0 < sum(sizes) < logits.nbytes / 20
+
+
+def test_top_p_that_reaches_past_the_leaders_seldom_reads_the_rest(rig, monkeypatch):
+    logits, sizes, read = 3 * rig.normal(50_000), [], rig.backend.read
+    settings = Sampling(temperature=1, top_k=0, top_p=0.95, min_p=0, seed=2)
+    probabilities = expected_probabilities(logits, settings)
+    assert np.count_nonzero(probabilities) > 2000
+    order = np.argsort(-probabilities, kind="stable")
+    expected = order[np.cumsum(probabilities[order]).searchsorted(default_rng(2).random(12))]
+
+    sampler, on_device = Sampler(settings, rig.backend, rig.queue), rig.put(logits[None])
+    monkeypatch.setattr(rig.backend, "read", lambda at, size: sizes.append(size) or read(at, size))
+    assert [sampler.choose(on_device, HISTORY).token for _ in expected] == expected.tolist()
+    assert 0 < sizes.count(logits.nbytes) < len(expected) / 2
+
+
+def test_equal_tokens_are_drawn_in_the_order_of_their_ids(rig):
+    settings = Sampling(top_k=0, top_p=1, min_p=0, seed=3)
+    sampler, logits = Sampler(settings, rig.backend, rig.queue), rig.put(np.ones((1, 3000), "f4"))
+    drawn = [sampler.choose(logits, HISTORY).token for _ in range(4)]
+    assert drawn == (3000 * default_rng(3).random(4)).astype(int).tolist()
