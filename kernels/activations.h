@@ -26,8 +26,12 @@ struct Q8Row {
     }
 };
 
+constexpr float REST_SCALE = 2048.0f;
+
 // Halves, divided by the row's scale so that none overflows; then that scale, padded to 16 bytes.
 // With two parts, the second holds what rounding took from the first: 22 bits between them.
+// A third is the first over REST_SCALE. It meets what rounding took from F32 weights, times
+// REST_SCALE, which keeps that clear of the subnormal halves.
 template <int N>
 struct HalfRows {
     static constexpr int PARTS = N;
@@ -43,6 +47,7 @@ struct HalfRows {
 
 using HalfRow = HalfRows<1>;
 using HalfPairRow = HalfRows<2>;
+using HalfTripleRow = HalfRows<3>;
 
 // Whether a row belongs to an expert that is not part of this launch, and so holds nothing yet.
 template <class Args>

@@ -46,6 +46,7 @@ class Scaled(StrEnum):
 ExpertFormat = Format | Scaled
 
 MATVEC_TOKENS = (1, 4)
+HALF_PARTS = {"HalfRow": 1, "HalfPairRow": 2, "HalfTripleRow": 3}  # of kernels/activations.h
 
 Kernel = tuple[str, *tuple[str | int | Format, ...]]
 """A template, and its arguments."""
@@ -61,10 +62,10 @@ def dot_layouts(weights: ExpertFormat) -> tuple[str, ...]:
     return ("FloatRow",) if is_float(weights) else ("Q8Row", "FloatRow")
 
 
-def matrix_core_layout(weights: ExpertFormat) -> str | None:
-    """The layout that matrix cores take with these weights. F32 would lose bits as halves."""
+def matrix_core_layout(weights: ExpertFormat) -> str:
+    """The layout that matrix cores take with these weights."""
     if weights == Format.F32:
-        return None
+        return "HalfTripleRow"
     return "HalfPairRow" if weights in FLOAT_FORMATS else "HalfRow"
 
 
@@ -72,7 +73,7 @@ def product_kernels(gpu: bool, matrix_cores: bool) -> Iterator[Kernel]:
     yield from (("quantize",), ("expert_sum",), ("silu_and_mul",), ("clear",), ("pad_pairs",))
     if matrix_cores:
         yield ("sum_splits",)
-        yield from (("to_half", layout) for layout in ("HalfRow", "HalfPairRow"))
+        yield from (("to_half", layout) for layout in HALF_PARTS)
     for weights in FORMATS:
         yield from _dense_kernels(weights, gpu, matrix_cores)
     for experts in (*FORMATS, *Scaled):
@@ -98,6 +99,6 @@ def _expert_kernels(weights: ExpertFormat, gpu: bool, matrix_cores: bool) -> Ite
 
 
 def _tiled(weights: ExpertFormat, gpu: bool, matrix_cores: bool) -> tuple[str, ...]:
-    if matrix_cores and (halves := matrix_core_layout(weights)):
-        return (halves,)
+    if matrix_cores:
+        return (matrix_core_layout(weights),)
     return () if gpu else dot_layouts(weights)

@@ -7,14 +7,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4run.backends.formats import (
-    FLOAT_FORMATS,
-    FORMATS,
-    ExpertFormat,
-    Format,
-    Scaled,
-    matrix_core_layout,
-)
+from ds4run.backends.formats import FLOAT_FORMATS, FORMATS, ExpertFormat, Format, Scaled
 from ds4run.doctor.trial import FLOAT_ERROR, HALF_ERROR, Q8_ERROR, Arrays, Check, Mode, Trial
 from ds4run.launch import dense, moe
 from ds4run.launch.activations import FEW_TOKENS
@@ -32,8 +25,7 @@ def product_checks(modes: list[Mode]) -> Iterator[Check]:
         yield Check("decode", weights.name, partial(_decode, weights), _ROUNDING, oracle=oracle)
     for mode in modes:
         for kind in (*FORMATS, *Scaled):
-            if mode is not Mode.MATRIX or matrix_core_layout(kind):
-                yield from _checks_of(kind, mode)
+            yield from _checks_of(kind, mode)
     yield Check("experts", "single steps", _steps, FLOAT_ERROR)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ds4run.backends.formats import ExpertFormat, dot_layouts, matrix_core_layout
+from ds4run.backends.formats import HALF_PARTS, ExpertFormat, dot_layouts, matrix_core_layout
 from ds4run.backends.instances import instance
 from ds4run.launch.memory import Array, ceil_div, round_up
 from ds4run.launch.queue import Queue
@@ -17,7 +17,7 @@ BLOCK_QUAD_COLUMNS = 4 * 256  # a GPU block with four values a thread
 def _row_bytes(layout: str, columns: int) -> int:
     if layout == "Q8Row":
         return round_up(columns + columns // 8 + columns // 4, 16)
-    return columns * (4 if layout == "HalfPairRow" else 2) + 16
+    return 2 * HALF_PARTS[layout] * columns + 16
 
 
 def dot_layout(queue: Queue, weights: ExpertFormat) -> str:

@@ -59,12 +59,19 @@ struct StagedWeights {
         }
     }
 
-    INLINE_METHOD void store_to(Half* shared) const {
+    // With `rest`, it stores what halves lose of the values.
+    INLINE_METHOD void store_to(Half* shared, bool rest) const {
         Half* own = shared + staged_row() * STEP_PITCH + 32 * staged_slice();
         UNROLL for (int octet = 0; octet < 4; octet++) {
             Words<4> halves;
-            UNROLL for (int i = 0; i < 4; i++)
-                halves.at[i] = pack_halves(value(8 * octet + 2 * i), value(8 * octet + 2 * i + 1));
+            UNROLL for (int i = 0; i < 4; i++) {
+                const float first = value(8 * octet + 2 * i), second = value(8 * octet + 2 * i + 1);
+                halves.at[i] = pack_halves(first, second);
+                if (!rest) continue;
+                halves.at[i] =
+                    pack_halves(REST_SCALE * (first - half_to_float(Half(halves.at[i]))),
+                                REST_SCALE * (second - half_to_float(Half(halves.at[i] >> 16))));
+            }
             store(own + 8 * octet, halves);
         }
     }
@@ -161,12 +168,13 @@ struct BlockProduct {
             const int step = u32(turn) / Row::PARTS, part = u32(turn) % Row::PARTS;
             StagedWeights<F> weights;
             StagedInputs<F> inputs;
-            if (part == 0) weights.fetch(row, step, columns);
+            const bool rest = Row::PARTS == 3 && part == 2;
+            if (part == 0 || rest) weights.fetch(row, step, columns);
             inputs.fetch(x, starts, tokens, part, step, columns);
             if (turn > begin) multiply_step();
             barrier();
             if (turn == end) return;
-            if (part == 0) weights.store_to(shared.step.weights);
+            if (part == 0 || rest) weights.store_to(shared.step.weights, rest);
             inputs.store_to(shared.step.inputs, tokens);
             barrier();
         }

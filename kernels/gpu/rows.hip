@@ -68,6 +68,9 @@ INLINE void to_half(const ToHalfArgs& a) {
         UNROLL for (int i = 0; i < 8; i++)
             left[i] = bits_float(loaded.at[i]) * inverse;
         UNROLL for (int part = 0; part < Row::PARTS; part++) {
+            UNROLL for (int i = 0; i < 8; i++) {
+                if (part == 2) left[i] = bits_float(loaded.at[i]) * inverse * (1 / REST_SCALE);
+            }
             Words<4> halves;
             UNROLL for (int i = 0; i < 4; i++) {
                 halves.at[i] = pack_halves(left[2 * i], left[2 * i + 1]);

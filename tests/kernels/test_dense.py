@@ -87,6 +87,14 @@ def test_linear_with_extreme_activations(rig, kind, tokens, case):
     assert relative_error(actual, x @ weights.T) < cases.product_error(kind, precise=False)
 
 
+@pytest.mark.parametrize("size", [1e-5, 1e-3, 5e3])
+def test_f32_weights_keep_their_bits_on_matrix_cores(rig, size):
+    weights, x = size * rig.normal(40, 200), rig.normal(20, 200)
+    matrix = Matrix(rig.put(weights.view(np.uint8)), Q.F32)
+    actual = rig.get(linear(rig.queue, rig.activations(x), matrix))
+    assert relative_error(actual, x @ weights.astype(np.float64).T) < cases.FLOAT_ERROR
+
+
 # Where a block keeps its codes, and the byte that makes them largest.
 LARGEST_CODES = {
     Q.Q8_0: (np.s_[2:], 0x80),
