@@ -111,17 +111,24 @@ def time_our_cache(contest, sizes):
             print(f"    peak {peak}; planned {session.engine.plan}")
 
 
+def expert_layers_and_bytes(path):
+    with closing(ModelFile(path)) as file:
+        experts = {name: t for name, t in file.tensors.items() if name.endswith("_exps.weight")}
+        return sum("down" in name for name in experts), sum(t.data.nbytes for t in experts.values())
+
+
 def time_the_peers_cache(contest, sizes, cpu_shares, mapped):
-    with closing(ModelFile(contest.path)) as file:
-        experts = [each for name, each in file.tensors.items() if name.endswith("_exps.weight")]
-        layers, nbytes = len(experts) // 3, sum(each.data.nbytes for each in experts)
+    layers, _ = expert_layers_and_bytes(contest.path)
     with closing(PeerModel(contest.path, contest.device, layers, mapped)) as model:
         for mib in sizes:
             for share in cpu_shares:
                 with contest.peer(model, mib << 20, share) as peer:
                     contest.time({f"llama.cpp, {mib} MiB, {share:.0%} on the CPU": peer})
 
-    on_host = layers - round(layers * (sizes[0] << 20) / nbytes)
+
+def time_the_peers_layers(contest, mib, mapped):
+    layers, nbytes = expert_layers_and_bytes(contest.path)
+    on_host = layers - round(layers * (mib << 20) / nbytes)
     prompts = replace(contest, load=replace(contest.load, steps=0))
     with (
         closing(PeerModel(contest.path, contest.device, on_host, mapped)) as model,
@@ -161,6 +168,7 @@ def main(models, device, threads, prompt, only, sizes, shares, mapped, **counts)
             time_our_cache(contest, sizes)
         if sizes and "llama.cpp" in names:
             time_the_peers_cache(contest, sizes, shares, mapped)
+            time_the_peers_layers(contest, sizes[0], mapped)
 
 
 if __name__ == "__main__":
