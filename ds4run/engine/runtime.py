@@ -49,6 +49,7 @@ class Runtime:
         self._plan = blueprint.plan
         self._file = blueprint.weights.file
         self._lock = threading.RLock()
+        self._use: object = None  # of the device, by whoever holds the lock
         self._unsound = False
         self._replays = True
         self._unchecked = False  # whether a pass queues other work than was last checked
@@ -73,6 +74,8 @@ class Runtime:
                 self._check_replay()
             if isinstance(self._store, ExpertCache):
                 self._seed(self._store)
+            if self._pinning:
+                self._pinning.begin(lambda: self._use)
             on_failure.pop_all()
 
     @property
@@ -103,8 +106,13 @@ class Runtime:
         with self._lock:
             if self.closed:
                 raise InputError("The engine is closed. Open a new one.")
-            self.backend.activate()
-            yield
+            outer = self._use
+            try:
+                self._use = outer or object()
+                self.backend.activate()
+                yield
+            finally:
+                self._use = outer
 
     def open_sequence(self, context: int) -> SequenceMemory:
         memory = SequenceMemory(self.model, context)

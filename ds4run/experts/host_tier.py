@@ -3,8 +3,9 @@
 import logging
 import mmap
 import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ _log = logging.getLogger(__name__)
 HALF_LIFE = 64.0
 
 _PIECE_BYTES = 256 << 20  # pinned at a time, since one large request can fail while RAM is free
+_GLANCE_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,22 @@ class Pinning(ABC):
         self._backend = backend
         self._layers = layers
         self._stopping = False
+        self._current_use: Callable[[], object] = lambda: None
+        self._turn_ends = 0.0
         self._thread = threading.Thread(target=self._run, name="ds4run-pinner", daemon=True)
-        self._thread.start()
         if sum(layer.nbytes for layer in layers) <= _PIECE_BYTES:
+            self._thread.start()
             self._thread.join()
+
+    def begin(self, current_use: Callable[[], object]) -> None:
+        """`current_use` gives something new for each use of the device, and None between them."""
+        self._current_use = current_use
+        if self._thread.ident is None:
+            self._thread.start()
 
     @property
     def finished(self) -> bool:
-        return not self._thread.is_alive()
+        return self._thread.ident is not None and not self._thread.is_alive()
 
     def wait(self, progress: Progress) -> None:
         while not self.finished:
@@ -64,7 +74,21 @@ class Pinning(ABC):
 
     def close(self) -> None:
         self._stopping = True
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _give_way(self) -> None:
+        """A driver that is pinning holds up every other call, so pinning and passes take turns.
+
+        This waits for the pass under way, and then lets pinning go on for as long as that took.
+        """
+        started, use = time.monotonic(), self._current_use()
+        if use is None or started < self._turn_ends:
+            return
+        while self._current_use() is use and not self._stopping:
+            time.sleep(_GLANCE_SECONDS)
+        time.sleep(_GLANCE_SECONDS)  # in which the token that follows a prompt is chosen
+        self._turn_ends = 2 * time.monotonic() - started
 
     def _run(self) -> None:
         try:
@@ -86,6 +110,7 @@ class PinnedCopies(Pinning):
         with closing(reader.ExpertReader(self._layers)) as source:
             previous: tuple[ExpertLayer, HostBlock, reader.Reads] | None = None
             for layer in self._layers:
+                self._give_way()
                 if self._stopping:
                     return
                 try:  # while the previous layer is being read

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -83,6 +84,24 @@ def test_a_reply_begins_before_the_experts_are_pinned(model, gpu, monkeypatch):
         assert len(step._segments) == 1
     assert early.file_bytes > 0
     assert late.file_bytes == 0 < late.host_bytes
+
+
+def test_pinning_waits_for_the_pass_under_way(model, gpu, monkeypatch):
+    begin, sleep, waiting = host_tier.Pinning.begin, time.sleep, threading.Event()
+    monkeypatch.setattr(host_tier, "_PIECE_BYTES", EXPERT_BYTES)
+    monkeypatch.setattr(host_tier.Pinning, "begin", lambda *given: held.extend(given))
+    monkeypatch.setattr(time, "sleep", lambda seconds: (waiting.set(), sleep(seconds)))
+    held = []
+    with ds4run.Engine(model, device=gpu, expert_cache="15%") as engine:
+        pinning, runtime = held[0], engine._runtime
+        with runtime.exclusive():
+            waiting.clear()
+            begin(*held)
+            assert waiting.wait(60)
+            assert not pinning.done
+            assert not pinning.finished
+        runtime.prepare_to_measure(lambda *progress: None)
+        assert len(pinning.done) == runtime.expert_layers
 
 
 def test_on_the_cpu_the_host_cache_bounds_the_only_cache(model):
