@@ -41,18 +41,31 @@ struct Alternating {
     INLINE_METHOD float total() const { return sum_lanes(next + last); }
 };
 
-// A scale serves 32 values at least, so it can wait for their sum.
-template <>
-inline float dot_row<ScaledFP8>(ScaledRow row, FloatRow x, int columns) {
-    using Floats16 = Vector<float, 16>;
-    Alternating<Floats16> sums;
-    int column = 0;
-    _Pragma("unroll 2") for (; column + 32 <= columns; column += 32) {
-        prefetch_past<32>(row.codes, column / 32);
+using Floats16 = Vector<float, 16>;
+
+// Adds the whole runs from `column` on, each under one scale. Returns the column after them.
+template <int RUN>
+INLINE int add_fp8_runs(Alternating<Floats16>& sums, ScaledRow row, FloatRow x, int column,
+                        int columns) {
+    for (; column + RUN <= columns; column += RUN) {
+        prefetch_past<RUN>(row.codes, column / RUN);
         Floats16 products = read_e4m3<16>(row.codes + column) * read<Floats16>(x.values + column);
-        products += read_e4m3<16>(row.codes + column + 16) * read<Floats16>(x.values + column + 16);
+        UNROLL for (int i = 16; i < RUN; i += 16) {
+            products +=
+                read_e4m3<16>(row.codes + column + i) * read<Floats16>(x.values + column + i);
+        }
         sums.add_product(row.scale(column), products);
     }
+    return column;
+}
+
+// A scale serves 32 values at least, and mostly 128, so it can wait for their sum.
+template <>
+inline float dot_row<ScaledFP8>(ScaledRow row, FloatRow x, int columns) {
+    Alternating<Floats16> sums;
+    int column = row.column_shift >= 7 ? add_fp8_runs<128>(sums, row, x, 0, columns) : 0;
+    column = add_fp8_runs<32>(sums, row, x, column, columns);
+    if (column == columns) return E4M3_OVER_HALF * sums.total();
     Floats8 rest = 0.0f;
     for (; column < columns; column += 8)
         rest += octet_values<ScaledFP8>(row, column / 8) * read<Floats8>(x.values + column);
