@@ -83,7 +83,7 @@ def _tally(results: list[Result]) -> str:
 
 
 def _row(name: str, value: str) -> str:
-    return f"{name:<{_NAME_WIDTH}}{value}"
+    return f"{name:<{_NAME_WIDTH}}  {value}"
 
 
 def _anonymous(text: str) -> str:
