@@ -15,6 +15,10 @@ struct Operand {
         return tile;
     }
 
+    INLINE_METHOD static Operand load_right(const Half* shared, int pitch) {
+        return load(shared, pitch);
+    }
+
     INLINE_METHOD static Operand load_transposed(const Half* shared, int pitch) {
         Operand tile;
         UNROLL for (int i = 0; i < 4; i++)
