@@ -122,6 +122,17 @@ template <int N>
 INLINE Vector<float, N> read_e4m3(const u8* codes) {
     const auto bytes = widened<short>(read<Vector<i8, N>>(codes));
     const auto halves = Vector<u16, N>(bytes) << 7 & 0xbf80;  // the sign came in bits 14 and 15
+    if constexpr (LANES == 8 && N == 16) {
+        // The upper half goes through memory, because the unit that crosses lanes is the busiest.
+        const auto lower = halves.lo;
+        u16 stored[N];
+        write(stored, halves);
+        keep_in_memory(stored);
+        Vector<float, N> values;
+        values.lo = read_halves<LANES>(&lower);
+        values.hi = read_halves<LANES>(stored + LANES);
+        return values;
+    }
     return read_halves<N>(&halves);
 }
 

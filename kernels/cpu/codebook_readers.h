@@ -53,11 +53,14 @@ INLINE Vector<u8, 2 * BYTES> read_nibble_pairs(const void* address) {
 
 // 32 indices from their low bytes, and from each group's four fields, whose low BITS go above them.
 template <int BITS, int FIELD_BITS>
-INLINE Vector<u16, 32> read_indices(const void* low, Vector<u64, 8> fields) {
-    Vector<u64, 8> high = 0;
-    UNROLL for (int i = 0; i < 4; i++)
-        high |= fields << (16 * i + 8 - FIELD_BITS * i) & u64((1 << BITS) - 1) << (16 * i + 8);
-    return widened<u16>(read<Vector<u8, 32>>(low)) | Vector<u16, 32>(high);
+INLINE Vector<u16, 32> read_indices(const void* low, Vector<u16, 8> groups) {
+    Vector<u16, 32> fields, to_top;
+    UNROLL for (int i = 0; i < 32; i++) {
+        fields[i] = groups[i / 4];
+        to_top[i] = 1 << (16 - BITS - i % 4 * FIELD_BITS);
+    }
+    const Vector<u16, 32> high = fields * to_top >> (8 - BITS) & 0xff00;
+    return widened<u16>(read<Vector<u8, 32>>(low)) | high;
 }
 
 // Each byte gets the bit that makes its parity even.
@@ -105,7 +108,7 @@ INLINE void read_block(const IQ2_XS::Block& block, const u16* indices, auto use)
 }
 
 INLINE auto block_indices(const IQ2_S::Block& block) {
-    return read_indices<2, 2>(block.indices, widened<u64>(read<Vector<u8, 8>>(block.high)));
+    return read_indices<2, 2>(block.indices, widened<u16>(read<Vector<u8, 8>>(block.high)));
 }
 
 INLINE void read_block(const IQ2_S::Block& block, const u16* indices, auto use) {
@@ -166,7 +169,7 @@ INLINE void read_block(const IQ3_S::Block& block, const u16* indices, auto use) 
 }
 
 INLINE auto block_indices(const IQ1_S::Block& block) {
-    return read_indices<3, 3>(block.indices, widened<u64>(read<Vector<u16, 8>>(block.rest)));
+    return read_indices<3, 3>(block.indices, read<Vector<u16, 8>>(block.rest));
 }
 
 INLINE void read_block(const IQ1_S::Block& block, const u16* indices, auto use) {
@@ -179,7 +182,7 @@ INLINE void read_block(const IQ1_S::Block& block, const u16* indices, auto use) 
 }
 
 INLINE auto block_indices(const IQ1_M::Block& block) {
-    return read_indices<3, 4>(block.indices, widened<u64>(read<Vector<u16, 8>>(block.rest)));
+    return read_indices<3, 4>(block.indices, read<Vector<u16, 8>>(block.rest));
 }
 
 INLINE void read_block(const IQ1_M::Block& block, const u16* indices, auto use) {

@@ -11,8 +11,8 @@
 //
 //     shuffle_quads(table, indices)           shuffle_bytes, with a table for each 16 bytes
 //     add_dots<MAX_CODE>(sums, weights, x)    adds four steps of unsigned weights to each lane
-//     from_halves(half)                       the Ints made of half(0), and of half(1) if there is
-//     room settled(vector)                         the same vector, but opaque to the compiler
+//     from_halves(half)                       the Ints made of half(0), and half(1) if it fits
+//     settled(vector)                         the same vector, but opaque to the compiler
 #pragma once
 
 template <class T, int N>

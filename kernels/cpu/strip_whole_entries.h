@@ -109,7 +109,7 @@ struct StripReader<IQ3_S> : Iq3Strips<IQ3_S> {
             const Ints places = byte_pattern([](int i) { return i / 8; });
             const Ints high = shuffle_quads(read<int>(block.high + 4 * half), places);
             const Bytes ninth =
-                __builtin_elementwise_min(Bytes(settled(high & own_bits())), Bytes(1));
+                __builtin_elementwise_min(Bytes(high & own_bits()), settled(Bytes(1)));
             interleave_bytes(result.at + 2 * half, read<Ints>(block.indices[4 * half]),
                              Ints(ninth));
         }
