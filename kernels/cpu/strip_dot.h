@@ -21,7 +21,7 @@ struct SpanReader {
     }
 };
 
-// A load has to wait long for a vector's store, so indices are stored one span ahead.
+// A load has to wait long for a vector's store, so indices are stored two spans ahead.
 template <class F>
     requires requires { StripReader<F>::indices; }
 struct SpanReader<F> {
@@ -33,14 +33,15 @@ struct SpanReader<F> {
 
     INLINE_METHOD SpanReader(const Block* first, const Block* end) : last(end - 1) {
         indices[0] = StripReader<F>::indices(*first);
+        indices[1] = StripReader<F>::indices(first == last ? *first : first[1]);
     }
 
     INLINE_METHOD void for_each_strip(const Block* span, const auto& use) {
         const u16* own = reinterpret_cast<const u16*>(indices + turn);
-        turn ^= 1;
-        indices[turn] = StripReader<F>::indices(span == last ? *span : span[1]);
         UNROLL for (int strip = 0; strip < SPAN_STRIPS; strip++)
             use(strip, StripReader<F>::decode(span, strip, own));
+        indices[turn] = StripReader<F>::indices(last - span < 2 ? *last : span[2]);
+        turn ^= 1;
     }
 };
 
