@@ -5,6 +5,8 @@
 // which does the same with whole vectors. Either calls use(scales, minimums, codes), where
 // codes(group) gives those of 32 consecutive values.
 #pragma once
+#include "formats/bf16.h"
+#include "formats/f16.h"
 #include "formats/scaled.h"
 
 template <class F>
@@ -93,6 +95,17 @@ INLINE Floats8 octet_values(WeightRow<F> row, int octet) {
     UNROLL for (int i = 0; i < 8; i++)
         values[i] = F::decode(packed, i);
     return values;
+}
+
+// The compiler does not find these two conversions in their formats' own decoders.
+template <>
+inline Floats8 octet_values<F16>(const u8* row, int octet) {
+    return read_halves<8>(row + 16 * i64(octet));
+}
+
+template <>
+inline Floats8 octet_values<BF16>(const u8* row, int octet) {
+    return Floats8(widened<u32>(read<Vector<u16, 8>>(row + 16 * i64(octet))) << 16);
 }
 
 // Calls use(column, the 8 values from there) over a row of any format.
