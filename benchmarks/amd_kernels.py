@@ -29,11 +29,11 @@ BYTES_PER_SECOND = 256e9
 LANE_INSTRUCTIONS_PER_SECOND = 40 * 2 * 32 * 2.9e9  # CUs, SIMDs of each, lanes, clock
 WAVE_LANES = 32
 
-# DeepSeek V4 Flash's widths. The work for each row is the same however many there are.
+# DeepSeek V4 Flash's widths. Only the dense matvec's work for each row depends on their number.
 ROWS, DIM, HIDDEN, TOP_K = 128, 4096, 2048, 6
 
 
-def products(rig, kind):
+def products(rig, kind, dense_rows):
     """For each kernel: its instance, the weights that it reads, and a call that launches it."""
     dots, tiles, queue = dot_layouts(kind)[0], matrix_core_layout(kind), rig.queue
 
@@ -51,7 +51,12 @@ def products(rig, kind):
     )
     gated, summed = rig.put(rig.normal(TOP_K, ROWS)), rig.put(rig.normal(1, ROWS))
 
-    yield instance("matvec", kind, dots, 1), ROWS * DIM, lambda: dense.linear(queue, token, matrix)
+    projection = rig.matrix(kind, dense_rows, DIM)[0]
+    yield (
+        instance("matvec", kind, dots, 1),
+        dense_rows * DIM,
+        lambda: dense.linear(queue, token, projection),
+    )
     yield (
         instance("expert_matvec", kind, dots, 2),
         2 * TOP_K * ROWS * DIM,
@@ -74,7 +79,14 @@ def load_widths(disassembly):
 
 @click.command(help=__doc__)
 @click.argument("formats", nargs=-1, type=click.Choice(Format, case_sensitive=False))
-def main(formats):
+@click.option(
+    "--dense-rows",
+    default=2048,
+    show_default=True,
+    type=click.IntRange(1),
+    help="Of the dense matvec. Fewer rows are spread over more lanes each.",
+)
+def main(formats, dense_rows):
     print(f"{'':<38}{'VGPRs':>6}{'spills':>7}{'in 128-bit loads':>18}{'a weight':>10}{'needs':>7}")
     with interpreted(TARGET) as runtime, closing(open_backend("rocm")) as backend:
         code = CodeObject(targets.code_object_path(TARGET).read_bytes())
@@ -85,7 +97,7 @@ def main(formats):
 
         for kind in formats or [Format[name] for name in HOT_FORMATS]:
             values, nbytes = GGML_QUANT_SIZES[kind]
-            for each, weights, launch in products(Rig(backend), kind):
+            for each, weights, launch in products(Rig(backend), kind, dense_rows):
                 before = executed()
                 launch()
                 cost = (executed() - before) * WAVE_LANES / weights
