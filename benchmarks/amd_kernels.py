@@ -29,7 +29,7 @@ BYTES_PER_SECOND = 256e9
 LANE_INSTRUCTIONS_PER_SECOND = 40 * 2 * 32 * 2.9e9  # CUs, SIMDs of each, lanes, clock
 WAVE_LANES = 32
 
-# DeepSeek V4 Flash's widths. Only the dense matvec's work for each row depends on their number.
+# DeepSeek V4 Flash's widths. The dense matvec has its own row count, which decides its team size.
 ROWS, DIM, HIDDEN, TOP_K = 128, 4096, 2048, 6
 
 
