@@ -134,12 +134,12 @@ class Session:
         sequence = self._begin_turn()
         before = len(sequence.tokens)
         require_room(self.engine, before + len(checked), "These ids would bring the context to")
-        out = (
-            np.empty((len(checked), self.tokenizer.vocab_size), np.float32) if all_logits else None
-        )
         try:
+            if not all_logits:
+                return sequence.logits_after(checked, self.engine._progress)
+            out = np.empty((len(checked), self.tokenizer.vocab_size), np.float32)
             sequence.extend(checked, self.engine._progress, out)
-            return sequence.last_logits() if out is None else out
+            return out
         except BaseException:
             sequence.cut(before)  # so that the same call can be made again
             raise

@@ -192,10 +192,11 @@ def checked_ids(engine: Engine, ids: ArrayLike) -> list[int]:
         raise InputError("The prompt is empty. Give at least one token.")
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise InputError("Token ids must be a flat list of integers. Use tokenizer.encode(text).")
-    size = engine.tokenizer.vocab_size
-    if len(outside := array[(array < 0) | (array >= size)]):
-        raise InputError(f"There is no token {outside[0]}; ids run from 0 to {size - 1}.")
     checked: list[int] = array.tolist()
+    size = engine.tokenizer.vocab_size
+    if min(checked) < 0 or max(checked) >= size:
+        outside = next(token for token in checked if not 0 <= token < size)
+        raise InputError(f"There is no token {outside}; ids run from 0 to {size - 1}.")
     return checked
 
 

@@ -36,9 +36,13 @@ class Decoder(ABC):
     def place_caches(self, growing: Arena, rolling: Arena, context: int) -> Sequence[Any]:
         """Each layer's memory of a sequence. Later tokens overwrite only what is in `rolling`."""
 
-    def host_inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32]) -> HostInputs:
-        """What the device needs to know of a batch: arrays with a row for each token."""
-        return {"positions": positions, "embeddings": self.token_embd.data[ids]}
+    def token_inputs(self, ids: NDArray[np.int32]) -> HostInputs:
+        """What the device needs to know of a batch's tokens: arrays with a row for each."""
+        return {"embeddings": self.token_embd.data[ids]}
+
+    def position_inputs(self, positions: NDArray[np.int32]) -> HostInputs:
+        """The same for all that does not depend on the tokens, and so can be prepared."""
+        return {"positions": positions, "one_group": np.zeros((len(positions), 1), np.int32)}
 
     @abstractmethod
     def forward(self, embeddings: Matrix, step: Step) -> Array:
@@ -79,11 +83,8 @@ class BlockDecoder(Decoder):
     def place_caches(self, growing: Arena, rolling: Arena, context: int) -> list[Any]:
         return [mixer.place(growing, rolling, context, self.kv_type) for mixer, _ in self.blocks]
 
-    def host_inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32]) -> HostInputs:
-        return super().host_inputs(ids, positions) | {
-            "rotations": self.rope.rotations(positions),
-            "one_group": np.zeros((len(ids), 1), np.int32),
-        }
+    def position_inputs(self, positions: NDArray[np.int32]) -> HostInputs:
+        return super().position_inputs(positions) | {"rotations": self.rope.rotations(positions)}
 
     def forward(self, embeddings: Matrix, step: Step) -> Array:
         x = dequantize(step.queue, embeddings, self.embedding_scale)  # [tokens, dim]

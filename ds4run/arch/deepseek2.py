@@ -130,9 +130,9 @@ class Deepseek2(BlockDecoder):
             feed_forward = deepseek_feed_forward(weights, sizes, layer, "ffn_norm")
             self.blocks.append((attention, feed_forward))
 
-    def host_inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32]) -> HostInputs:
-        heads = np.tile(np.arange(self.sizes.heads, dtype=np.int32), (len(ids), 1))
-        return super().host_inputs(ids, positions) | {"heads": heads}
+    def position_inputs(self, positions: NDArray[np.int32]) -> HostInputs:
+        heads = np.tile(np.arange(self.sizes.heads, dtype=np.int32), (len(positions), 1))
+        return super().position_inputs(positions) | {"heads": heads}
 
 
 def _head_matrices(weights: Weights, block: str, heads: int, head: HeadSizes) -> list[Stack]:

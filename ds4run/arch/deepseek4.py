@@ -253,11 +253,12 @@ class Deepseek4(Decoder):
             if isinstance(sublayer, Attention)
         ]
 
-    def host_inputs(self, ids: NDArray[np.int32], positions: NDArray[np.int32]) -> HostInputs:
-        inputs = super().host_inputs(ids, positions) | {
-            "ids": ids,
-            "groups": np.arange(self.groups, dtype=np.int32)[None].repeat(len(ids), axis=0),
-            "one_group": np.zeros((len(ids), 1), np.int32),
+    def token_inputs(self, ids: NDArray[np.int32]) -> HostInputs:
+        return super().token_inputs(ids) | {"ids": ids}
+
+    def position_inputs(self, positions: NDArray[np.int32]) -> HostInputs:
+        inputs = super().position_inputs(positions) | {
+            "groups": np.tile(np.arange(self.groups, dtype=np.int32), (len(positions), 1)),
             "rotations": self.rope.rotations(positions),
             "rotations_yarn": self.yarn.rotations(positions),
         }

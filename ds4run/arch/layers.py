@@ -58,6 +58,6 @@ class Step:
     """What a forward pass needs besides the weights."""
 
     queue: Queue
-    inputs: Mapping[str, Array]  # from `Decoder.host_inputs`
+    inputs: Mapping[str, Array]  # from the `Decoder`'s token and position inputs
     caches: Sequence[Any]  # from `Decoder.place_caches`
     experts: RoutedExperts

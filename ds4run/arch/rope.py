@@ -1,14 +1,11 @@
 """The angles of rotary position embeddings, worked out on the host in double precision."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ds4run.arch.keys import Keys
-
-_PAGE_POSITIONS = 32  # worked out together for decoding, where numpy's fixed costs dominate
 
 
 class Rope:
@@ -16,7 +13,6 @@ class Rope:
         self.dims, self._base = dims, base
         self._frequencies = base ** (-np.arange(0, dims, 2) / dims)
         self._magnitude = 1.0
-        self._page = lru_cache(maxsize=8)(self._make_page)
 
     @staticmethod
     def of_whole_heads(keys: Keys, head_dim: int) -> "Rope":
@@ -55,15 +51,6 @@ class Rope:
 
     def rotations(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
         """[positions, dims / 2, (cos, sin)]"""
-        if len(positions) > 1:
-            return self._rotations(positions)
-        page, row = divmod(int(positions[0]), _PAGE_POSITIONS)
-        return self._page(page)[row : row + 1]
-
-    def _make_page(self, page: int) -> NDArray[np.float32]:
-        return self._rotations(page * _PAGE_POSITIONS + np.arange(_PAGE_POSITIONS))
-
-    def _rotations(self, positions: NDArray[np.integer]) -> NDArray[np.float32]:
         turns = self._magnitude * np.exp(1j * (positions[:, None] * self._frequencies))
         pairs: NDArray[np.float32] = turns.astype(np.complex64).view(np.float32)
         return pairs.reshape(len(positions), -1, 2)

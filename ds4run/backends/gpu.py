@@ -1,5 +1,6 @@
 """The GPU back end, over either vendor's driver."""
 
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -114,6 +115,7 @@ class GpuBackend(Backend):
         for start in range(0, nbytes, _STAGING_BYTES):
             size = min(_STAGING_BYTES, nbytes - start)
             self._driver.copy(staging.address, address + start, size, Direction.TO_HOST, self._main)
+            result[start : start + size : mmap.PAGESIZE] = 0  # faults, while the device is busy
             self._driver.synchronize(self._main)
             result[start : start + size] = staging.data[:size]
         return result

@@ -81,7 +81,7 @@ def _attention_instances(layout: str, gpu: bool, matrix_cores: bool) -> Iterator
 @cache
 def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]:
     plain = ["rms_norm", "merge_splits", "route", "count_pairs"]
-    plain += ["sort_pairs", "admit", "penalize", "top_logits", "mark"]
+    plain += ["sort_pairs", "admit", "penalize", "top_logits", "draw", "mark"]
     plain += ["collapse_streams", "merge_streams", "turn_heads", "store_ring", "compress"]
     plain += ["score_rows", "select_rows", "mla_store", "add_bias", "biased_glu", "sigmoid_gate"]
     plain += ["delta_mix", "delta_scan", "delta_finish"]

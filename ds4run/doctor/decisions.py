@@ -10,7 +10,7 @@ from ds4run.engine.replay_probe import probe
 from ds4run.experts.policy import warming
 from ds4run.launch import cache
 from ds4run.launch.handover import Exchange
-from ds4run.launch.logits import penalize, read_leaders, summarize
+from ds4run.launch.logits import Cuts, draw, penalize, read_leaders, summarize
 from ds4run.launch.memory import Array
 from ds4run.launch.profile import Profile
 from ds4run.launch.routing import SCORINGS, Route, Router, route, sort_pairs
@@ -30,7 +30,7 @@ def decision_checks(gpu: bool) -> Iterator[Check]:
     if gpu:
         yield Check("cache", "gather", _gather, 0, oracle=_gather_with_numpy)
         yield Check("cache", "hand-over", _hand_over, 0, oracle=_hand_over_with_numpy)
-    yield Check("sampling", "penalty and top logits", _sample, FLOAT_ERROR)
+    yield Check("sampling", "penalty, top logits and draws", _sample, FLOAT_ERROR)
     yield Check("profile", "clock", _marks, 0, oracle=lambda trial: [np.array([[True, 2]])])
     for case, forks in (("one stream", False), ("two streams", True)):
         launched = partial(_replay, False, forks)
@@ -133,7 +133,8 @@ def _sample(trial: Trial) -> Arrays:
     recent = trial.rng.permutation(logits.size)[:300].astype(np.int32)
     penalize(trial.queue, logits, trial.put(recent), 2.0)
     leaders = read_leaders(trial.backend, summarize(trial.queue, logits, 1.25), 1.25)
-    return [*trial.read(logits), leaders.ids, leaders.logits, np.array([leaders.mass])]
+    draws = [draw(trial.queue, logits, 0.5, Cuts(40, 0.9, 0.05), each) for each in (0.3, 0.8)]
+    return [*trial.read(logits, *draws), leaders.ids, leaders.logits, np.array([leaders.mass])]
 
 
 def _marks(trial: Trial) -> Arrays:

@@ -87,7 +87,7 @@ class Trial(Arena):
     def activations(self, rows: int, columns: int) -> Activations:
         """They quantize to 8 bits without loss, which leaves no slack for a wrong weight."""
         codes = self.rng.integers(-126, 127, (rows, columns))
-        codes[:, ::32] = 127 * self.rng.choice((-1, 1), (rows, columns // 32))
+        codes[:, ::16] = 127 * self.rng.choice((-1, 1), (rows, columns // 16))
         scales = 2.0 ** self.rng.integers(-7, -5, (rows, columns // 32))
         return Activations(self.put((codes * scales.repeat(32, axis=1)).astype(np.float32)))
 

@@ -1,20 +1,20 @@
-"""A forward pass as queued work: what is sent to the device, and what runs there."""
+"""A forward pass as queued work, and what a sequence keeps on the device for it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from ds4run.arch.decoder import Decoder
 from ds4run.arch.layers import Step
-from ds4run.backends.base import Backend, HostBlock, as_bytes
+from ds4run.backends.base import Backend
+from ds4run.engine.inputs import Inputs
 from ds4run.experts.layer import RoutedExperts
 from ds4run.experts.store import ExpertStore
 from ds4run.launch.dense import Matrix
-from ds4run.launch.memory import Arena, Array, round_up
+from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
 
 HEAD_ROWS = 64  # tokens whose logits are on the device at once, when all are wanted
@@ -73,38 +73,6 @@ class SequenceMemory:
     def free(self, backend: Backend) -> None:
         self._growing.free(backend)
         self.rolling.free(backend)
-
-
-class Inputs:
-    """Packs a model's host inputs into the one upload of a pass."""
-
-    def __init__(self, model: Decoder) -> None:
-        self._model = model
-        self._one_token = model.host_inputs(np.zeros(1, np.int32), np.zeros(1, np.int32))
-        self._step_starts = self._starts(1)
-
-    def nbytes(self, tokens: int) -> int:
-        return self._starts(tokens)[-1]
-
-    def write(self, block: HostBlock, ids: NDArray[np.int64], position: int) -> None:
-        positions = np.arange(position, position + len(ids), dtype=np.int32)
-        arrays = self._model.host_inputs(ids.astype(np.int32), positions).values()
-        starts = self._step_starts if len(ids) == 1 else self._starts(len(ids))
-        for start, values in zip(starts, arrays, strict=False):
-            block.data[start : start + values.nbytes] = as_bytes(values)
-
-    def upload(self, queue: Queue, host_address: int, tokens: int) -> dict[str, Array]:
-        *starts, nbytes = self._starts(tokens)
-        data = queue.scratch.take((nbytes,), np.uint8)
-        queue.stream.upload(data.address, host_address, nbytes)
-        return {
-            name: data.view((tokens, *row.shape[1:]), row.dtype, start)
-            for start, (name, row) in zip(starts, self._one_token.items(), strict=True)
-        }
-
-    def _starts(self, tokens: int) -> list[int]:
-        sizes = (round_up(tokens * row.nbytes, 16) for row in self._one_token.values())
-        return list(accumulate(sizes, initial=0))
 
 
 @dataclass(frozen=True)

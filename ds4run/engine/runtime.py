@@ -14,8 +14,9 @@ from ds4run.backends import host
 from ds4run.backends.base import Backend
 from ds4run.backends.tuning import Tuning
 from ds4run.engine.identity import fingerprint
+from ds4run.engine.inputs import Inputs
 from ds4run.engine.options import Options
-from ds4run.engine.passes import Inputs, Passes, SequenceMemory
+from ds4run.engine.passes import Passes, SequenceMemory
 from ds4run.engine.plan import Blueprint, MemoryPlan
 from ds4run.engine.replay_probe import probe
 from ds4run.errors import DeviceError, InputError
@@ -154,10 +155,10 @@ class Runtime:
     def run(
         self,
         memory: SequenceMemory,
-        ids: NDArray[np.int64],
+        ids: NDArray[np.int32],
         position: int,
         all_logits: NDArray[np.float32] | None = None,
-        then: Callable[[], None] = lambda: None,
+        then: Callable[[], None] | None = None,
     ) -> None:
         """One batch, which is done on return. `then` is called while the device works on it."""
         self._unsound = True  # until the end, whatever error or interrupt comes first
@@ -172,7 +173,8 @@ class Runtime:
                     np.concatenate(pieces, out=all_logits)
         if all_logits is not None:
             all_logits[-1] = memory.logits.read(self.backend)
-        then()
+        if then:
+            then()
         self.backend.synchronize()
         self._unsound = False
 
@@ -253,7 +255,7 @@ class Runtime:
         profile, self.queue.profile = self.queue.profile, None
 
         def logits_of(token: int) -> bytes:
-            self.run(memory, np.array([token]), 0)
+            self.run(memory, np.array([token], np.int32), 0)
             return memory.logits.read(self.backend).tobytes()
 
         try:

@@ -1,4 +1,4 @@
-"""Choosing the next token. The device finds the leading tokens, and the host draws among them."""
+"""Choosing the next token. The device draws it, unless that takes more than the leading few."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 from ds4run.backends.base import Backend
 from ds4run.checks import integer, number
 from ds4run.errors import ModelError
-from ds4run.launch.logits import Leaders, penalize, read_leaders, summarize
+from ds4run.launch import logits as on_device
 from ds4run.launch.memory import Array
 from ds4run.launch.queue import Queue
 
 MAX_LOGPROBS = 100
 
 _GREEDY_BELOW = 1e-6
+_BEST = on_device.Cuts(top_k=1)
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,9 @@ class Choice:
 
 def sampling_scratch(queue: Queue, logits: Array) -> None:
     """Takes as much scratch as choosing a token can."""
-    penalize(queue, queue.scratch.take(logits.shape), queue.scratch.take(logits.shape, np.int32), 1)
-    summarize(queue, logits, 1.0)
+    changed, ids = queue.scratch.take(logits.shape), queue.scratch.take(logits.shape, np.int32)
+    on_device.penalize(queue, changed, ids, 1)
+    on_device.draw(queue, changed, 1.0, _BEST, 0.0)
 
 
 class Sampler:
@@ -95,20 +97,23 @@ class Sampler:
         changed, ids = scratch.take(logits.shape), scratch.take(recent.shape, np.int32)
         ids.write(self._backend, recent)
         self._backend.copy(changed.address, logits.address, logits.nbytes)
-        penalize(self._queue, changed, ids, settings.repeat_penalty)
+        on_device.penalize(self._queue, changed, ids, settings.repeat_penalty)
         return changed
 
     def _draw(self, logits: Array) -> int:
         settings = self._settings
-        if settings.temperature < _GREEDY_BELOW:
-            return int(self._leaders(logits, 1.0).ids[0])
-        chance = self._random.random()
-        leaders = self._leaders(logits, 1 / settings.temperature)
-        weights = _weights(leaders.logits, settings)
-        place = _place_drawn(weights, leaders.mass, logits.size, settings, chance)
-        if place is None:
+        sharpness, cuts, chance = 1.0, _BEST, 0.0
+        if settings.temperature >= _GREEDY_BELOW:
+            sharpness, chance = 1 / settings.temperature, self._random.random()
+            cuts = on_device.Cuts(settings.top_k, settings.top_p, settings.min_p)
+        drawn = on_device.draw(self._queue, logits, sharpness, cuts, chance)
+        self._queue.mark("sampling")
+        token: int = drawn.read(self._backend).item()
+        if token == on_device.NOT_A_NUMBER:
+            raise _not_a_number()
+        if token == on_device.PAST_THE_LEADERS:
             return _draw_from_all(logits.read(self._backend).ravel(), settings, chance)
-        return int(leaders.ids[place])
+        return token
 
     def _draw_allowed(self, logits: Array, allowed: NDArray[np.bool_]) -> int:
         """On the host, since the allowed tokens may all be far from the lead."""
@@ -122,7 +127,7 @@ class Sampler:
 
     def _with_logprobs(self, token: int, logits: Array, count: int) -> Choice:
         """Those of the model itself, before any penalty or temperature."""
-        leaders = self._leaders(logits, 1.0)
+        leaders = self._leaders(logits)
         ids, values = leaders.ids, leaders.logits
         if len(ids) < count or token not in ids:
             values = logits.read(self._backend).ravel()
@@ -135,11 +140,11 @@ class Sampler:
         top = zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
         return Choice(token, float(logprobs[ids == token][0]), tuple(top))
 
-    def _leaders(self, logits: Array, sharpness: float) -> Leaders:
+    def _leaders(self, logits: Array) -> on_device.Leaders:
         with self._queue.scratch.scope():
-            summary = summarize(self._queue, logits, sharpness)
+            summary = on_device.summarize(self._queue, logits, 1.0)
             self._queue.mark("sampling")
-            leaders = read_leaders(self._backend, summary, sharpness)
+            leaders = on_device.read_leaders(self._backend, summary, 1.0)
         if not math.isfinite(leaders.mass) or not len(leaders.ids):
             raise _not_a_number()
         return leaders
@@ -162,42 +167,10 @@ def _highest(values: NDArray[np.float32], count: int) -> NDArray[np.float32]:
 def _draw_from_all(logits: NDArray[np.float32], settings: Sampling, chance: float) -> int:
     """The index drawn. Only the values are sorted, which is many times quicker than their order."""
     falling = _highest(logits, settings.top_k)
-    weights = _weights(falling, settings)
-    place = _place_drawn(weights, weights.sum(), len(weights), settings, chance) or 0
+    weights = np.exp((falling.astype(np.float64) - falling[0]) / settings.temperature)
+    running, end = weights.cumsum(), np.count_nonzero(weights >= settings.min_p)
+    if settings.top_p < 1:
+        end = min(end, running.searchsorted(settings.top_p * running[-1]) + 1)
+    place = running[: end - 1].searchsorted(chance * running[end - 1], side="right")
     ties = np.flatnonzero(logits == falling[place])
     return int(ties[place - np.count_nonzero(logits > falling[place])])
-
-
-def _place_drawn(
-    weights: NDArray[np.float64], mass: float, vocabulary: int, settings: Sampling, chance: float
-) -> int | None:
-    """The place that `chance`, in [0, 1), falls on, if the leading tokens' `weights` can tell.
-
-    `mass` is the sum of the weights of the whole vocabulary.
-    """
-    known, top_k = len(weights), min(settings.top_k or vocabulary, vocabulary)
-    if known < top_k < vocabulary:
-        return None
-    running = weights[:top_k].cumsum()
-    if top_k <= known:
-        mass = running[-1]
-    end = top_k
-    if weights[-1] < settings.min_p:
-        end = min(end, int(np.count_nonzero(weights >= settings.min_p)))
-    if settings.top_p < 1:
-        end = min(end, int(running.searchsorted(settings.top_p * mass)) + 1)
-
-    if end <= known:
-        return int(running[: end - 1].searchsorted(chance * running[end - 1], side="right"))
-    # The cut is out of sight. The mass before it has bounds, which mostly agree on the place.
-    least = running[-1] if settings.min_p > 0 else settings.top_p * mass
-    most = min(mass, settings.top_p * mass + weights[-1])
-    first, last = running.searchsorted((chance * least, chance * most), side="right")
-    return int(first) if first == last < known else None
-
-
-def _weights(falling_logits: NDArray[np.float32], settings: Sampling) -> NDArray[np.float64]:
-    weights: NDArray[np.float64] = falling_logits.astype(np.float64)
-    weights -= weights[0]
-    weights /= settings.temperature
-    return np.exp(weights, out=weights)

@@ -73,8 +73,13 @@ class TokenSequence:
         self.extend(ids[len(self.tokens) :], progress)
 
     def extend(
-        self, ids: Sequence[int], progress: Progress, all_logits: NDArray[np.float32] | None = None
+        self,
+        ids: Sequence[int],
+        progress: Progress,
+        all_logits: NDArray[np.float32] | None = None,
+        then: Callable[[], None] | None = None,
     ) -> None:
+        """`then` is called while the device works on the last batch."""
         self._catch_up(progress)
         size = self._runtime.plan.batch_size
         report = progress if len(ids) > size else silent
@@ -83,9 +88,17 @@ class TokenSequence:
                 report("Reading the prompt", first, len(ids))
                 self._memory.poll()
                 rows = None if all_logits is None else all_logits[first : first + size]
-                self._run_batch(ids[first : first + size], rows)
+                is_last = first + size >= len(ids)
+                self._run_batch(ids[first : first + size], rows, then if is_last else None)
         finally:
             report("Reading the prompt", len(ids), len(ids))
+
+    def logits_after(self, ids: Sequence[int], progress: Progress) -> NDArray[np.float32]:
+        """Appends tokens, and returns the last one's logits."""
+        read: list[NDArray[np.float32]] = []
+        logits, backend = self._memory.logits, self._runtime.backend
+        self.extend(ids, progress, then=lambda: read.append(logits.read(backend)[0]))
+        return read[0]
 
     @contextmanager
     def polling(self, poll: Callable[[], None]) -> Iterator[None]:
@@ -95,10 +108,6 @@ class TokenSequence:
             yield
         finally:
             self._memory.poll = usual
-
-    def last_logits(self) -> NDArray[np.float32]:
-        with self._runtime.exclusive():
-            return self._memory.logits.read(self._runtime.backend).ravel()
 
     def choose(self, sampler: Sampler, history: Sequence[int]) -> Choice:
         with self._runtime.exclusive():
@@ -216,7 +225,7 @@ class TokenSequence:
         self,
         ids: Sequence[int],
         all_logits: NDArray[np.float32] | None,
-        then: Callable[[], None] = lambda: None,
+        then: Callable[[], None] | None,
     ) -> None:
         runtime = self._runtime
         with runtime.exclusive():
@@ -225,7 +234,8 @@ class TokenSequence:
                 if len(ids) > 1 or len(self.tokens) % _DECODE_CHECKPOINT_TOKENS == 0:
                     self._checkpoints.save(len(self.tokens))
                 self._state_is_current = False
-                runtime.run(self._memory, np.array(ids), len(self.tokens), all_logits, then)
+                array = np.array(ids, np.int32)
+                runtime.run(self._memory, array, len(self.tokens), all_logits, then)
                 self.tokens += ids
                 self._state_is_current = True
 

@@ -14,9 +14,10 @@ FEW_TOKENS = 8
 BLOCK_QUAD_COLUMNS = 4 * 256  # a GPU block with four values a thread
 
 
-def _row_bytes(layout: str, columns: int) -> int:
+def _row_bytes(layout: str, columns: int, gpu: bool) -> int:
     if layout == "Q8Row":
-        return round_up(columns + columns // 8 + columns // 4, 16)
+        scales = columns // (16 if gpu else 32)
+        return round_up(columns + 4 * scales + columns // 4, 16)
     return 2 * HALF_PARTS[layout] * columns + 16
 
 
@@ -92,6 +93,6 @@ class Activations:
         return single
 
     def _reserve(self, queue: Queue, layout: str) -> Array:
-        shape = (self.rows, _row_bytes(layout, self.columns))
+        shape = (self.rows, _row_bytes(layout, self.columns, queue.traits.gpu))
         self._layouts[layout] = queue.scratch.take(shape, np.uint8)
         return self._layouts[layout]

@@ -12,6 +12,18 @@ from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.signatures import constant
 
+PAST_THE_LEADERS = constant("PAST_THE_LEADERS")
+NOT_A_NUMBER = constant("NOT_A_NUMBER")
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Which tokens a draw may give. A `top_k` of 0 stands for all."""
+
+    top_k: int
+    top_p: float = 1.0
+    min_p: float = 0.0
+
 
 @dataclass(frozen=True)
 class Leaders:
@@ -37,13 +49,38 @@ def summarize(queue: Queue, logits: Array, sharpness: float) -> Array:
         instance("top_logits"),
         (groups, 1),
         logits=logits,
-        ids=summary.view((groups, best), np.int32),
-        best=summary.rows(best, 2 * best),
-        masses=summary.rows(2 * best, 2 * best + 1),
+        **_parts(summary),
         vocabulary=logits.size,
         sharpness=sharpness,
     )
     return summary
+
+
+def draw(queue: Queue, logits: Array, sharpness: float, cuts: Cuts, chance: float) -> Array:
+    """The token that `chance` falls on, unless it is PAST_THE_LEADERS or NOT_A_NUMBER."""
+    token = queue.scratch.take((1,), np.int32)
+    queue.launch(
+        instance("draw"),
+        (1, 1),
+        **_parts(summarize(queue, logits, sharpness)),
+        token=token,
+        vocabulary=logits.size,
+        top_k=min(cuts.top_k or logits.size, logits.size),
+        sharpness=sharpness,
+        top_p=cuts.top_p,
+        min_p=cuts.min_p,
+        chance=chance,
+    )
+    return token
+
+
+def _parts(summary: Array) -> dict[str, Array]:
+    best, groups = len(summary) // 2, summary.shape[1]
+    return {
+        "ids": summary.view((groups, best), np.int32),
+        "best": summary.rows(best, 2 * best),
+        "masses": summary.rows(2 * best, 2 * best + 1),
+    }
 
 
 def read_leaders(backend: Backend, summary: Array, sharpness: float) -> Leaders:

@@ -24,7 +24,7 @@ def _header() -> str:
 @cache
 def constant(name: str) -> int:
     """An integer that the headers define."""
-    (value,) = re.findall(rf"constexpr int {name} = (\d+);", _header())
+    (value,) = re.findall(rf"constexpr int {name} = (-?\d+);", _header())
     return int(value)
 
 

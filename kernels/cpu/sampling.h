@@ -32,3 +32,31 @@ INLINE void top_logits(const TopLogitsArgs& a, Pool&) {
     }
     __builtin_memcpy(a.masses, masses, sizeof masses);
 }
+
+INLINE void draw(const DrawArgs& a, Pool&) {
+    u64 best = 0, lowest_leader = 0;
+    for (int group = 0; group < LOGIT_GROUPS; group++) {
+        best = greater(best, first_rank(a, group));
+        lowest_leader = greater(lowest_leader, last_rank(a, group));
+    }
+    const float highest = ranked_value(best);
+    float mass = 0.0f;
+    for (int group = 0; group < LOGIT_GROUPS; group++) mass += group_mass(a, group, highest);
+
+    u64 ranks[LISTED_LOGITS];
+    int leaders = 0;
+    for (int entry = 0; entry < LISTED_LOGITS; entry++) {
+        const u64 rank = listed_rank(a, entry);
+        if (rank < lowest_leader) continue;
+        int place = leaders++;
+        for (; place > 0 && ranks[place - 1] < rank; place--) ranks[place] = ranks[place - 1];
+        ranks[place] = rank;
+    }
+    int ids[LISTED_LOGITS];
+    float weights[LISTED_LOGITS];
+    for (int place = 0; place < leaders; place++) {
+        ids[place] = ranked_index(ranks[place]);
+        weights[place] = draw_weight(a, ranked_value(ranks[place]), highest);
+    }
+    *a.token = token_drawn(a, ids, weights, leaders, mass);
+}

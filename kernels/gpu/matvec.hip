@@ -33,10 +33,10 @@ INLINE float dot_run(const Run& run, Q8Row x, int column) {
     int sum = 0;
     UNROLL for (int i = 0; i < 4; i++)
         sum = dot4(run.codes.at[i], codes.at[i], sum);
-    const float x_scale = bits_float(load<1, 4>(x.scales + u32(column) / 32).at[0]);
-    const float product = run.scale * x_scale * float(sum);
+    const auto terms = __builtin_bit_cast(RunTerms, load<2, 8>(x.terms + u32(column) / 16));
+    const float product = run.scale * terms.scale * float(sum);
     if constexpr (F::ZERO == 0 && !F::HAS_MINIMUM) return product;
-    return product - run_offset<F>(run) * bits_float(load<1, 4>(x.sums + u32(column) / 16).at[0]);
+    return product - run_offset<F>(run) * terms.sum;
 }
 
 template <class F>

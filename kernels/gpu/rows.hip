@@ -22,9 +22,9 @@ struct Quad {
     }
 };
 
-// Eight neighbouring lanes quantize 32 values. Lanes past the row's end must call it too.
+// Four neighbouring lanes quantize 16 values. Lanes past the row's end must call it too.
 INLINE void quantize_quad(const Quad& quad, Q8Row row, int column, bool inside) {
-    const float largest = reduce_lanes<Max, 8>(quad.largest());
+    const float largest = reduce_lanes<Max, 4>(quad.largest());
     const float scale = largest / 127.0f;
     const float inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
     u32 codes = 0;
@@ -33,8 +33,7 @@ INLINE void quantize_quad(const Quad& quad, Q8Row row, int column, bool inside) 
     const int sum = reduce_lanes<Sum, 4>(dot4(codes, 0x01010101u, 0));
     if (!inside) return;
     *reinterpret_cast<u32*>(row.codes + column) = codes;
-    if (column % 16 == 0) row.sums[column / 16] = scale * float(sum);
-    if (column % 32 == 0) row.scales[column / 32] = scale;
+    if (column % 16 == 0) row.terms[column / 16] = {scale, scale * float(sum)};
 }
 
 // Grid: rows x groups of THREADS quads.

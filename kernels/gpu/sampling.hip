@@ -40,3 +40,36 @@ INLINE void top_logits(const TopLogitsArgs& a) {
     mass = reduce_block<Sum>(mass);
     if (thread_index() == 0) a.masses[group] = mass;
 }
+
+// Grid: one block. A leader finds its place by counting those that rank above it.
+INLINE void draw(const DrawArgs& a) {
+    static_assert(LOGIT_GROUPS <= THREADS && LISTED_LOGITS % THREADS == 0);
+    SHARED u64 ranks[LISTED_LOGITS];
+    SHARED int ids[LISTED_LOGITS];
+    SHARED float weights[LISTED_LOGITS];
+    const int group = thread_index() % LOGIT_GROUPS;
+    const float highest = ranked_value(reduce_block<Max>(first_rank(a, group)));
+    const u64 lowest_leader = reduce_block<Max>(last_rank(a, group));
+    const float own_mass = thread_index() < LOGIT_GROUPS ? group_mass(a, group, highest) : 0.0f;
+    const float mass = reduce_block<Sum>(own_mass);
+
+    int leaders = 0;
+    UNROLL for (int first = 0; first < LISTED_LOGITS; first += THREADS) {
+        const u64 rank = listed_rank(a, first + thread_index());
+        const Scan scan = scan_block(rank >= lowest_leader);
+        if (rank >= lowest_leader) ranks[leaders + scan.before] = rank;
+        leaders += scan.total;
+    }
+    barrier();
+    for (int leader = thread_index(); leader < leaders; leader += THREADS) {
+        const u64 own = ranks[leader];
+        int place = 0;
+        _Pragma("unroll 16") for (int other = 0; other < leaders; other++) {
+            place += ranks[other] > own;
+        }
+        ids[place] = ranked_index(own);
+        weights[place] = draw_weight(a, ranked_value(own), highest);
+    }
+    barrier();
+    if (thread_index() == 0) *a.token = token_drawn(a, ids, weights, leaders, mass);
+}

@@ -23,3 +23,21 @@ struct TopLogitsArgs {
     int vocabulary;
     float sharpness;
 };
+
+// Draws a token from what top_logits left: top-k, top-p, then min-p. The *leaders* are those that
+// rank at or above the last listed one of every group, so that no unlisted token is among them.
+struct DrawArgs {
+    const int* ids;
+    const float* best;
+    const float* masses;
+    int* token;  // or one of the two below
+    int vocabulary;
+    int top_k;  // from 1 to `vocabulary`
+    float sharpness;
+    float top_p;
+    float min_p;
+    float chance;  // from 0 to 1
+};
+
+constexpr int PAST_THE_LEADERS = -1;
+constexpr int NOT_A_NUMBER = -2;

@@ -30,6 +30,6 @@ def ragged_width(kind, about):
 def exact_in_8_bits(rng, *shape):
     """Activations that quantize without loss, leaving no slack for a wrong weight."""
     codes = rng.integers(-127, 128, (*shape[:-1], shape[-1] // 32, 32))
-    codes[..., 5] = 127
+    codes[..., 5::16] = 127
     scales = 2.0 ** rng.integers(-8, -5, (*codes.shape[:-1], 1))
     return (codes * scales).reshape(shape).astype(np.float32)

@@ -127,21 +127,24 @@ def test_largest_codes_do_not_overflow(rig, kind, tokens):
     assert relative_error(actual, expected) < cases.HALF_ERROR
 
 
-def decode_q8_rows(rows, columns):
-    codes = rows[:, :columns].view(np.int8)
-    floats = rows[:, columns : columns + 3 * columns // 8].copy().view(np.float32)
-    scales, sums = floats[:, : columns // 32], floats[:, columns // 32 :]
-    return codes * np.repeat(scales, 32, axis=1).astype(np.float64), sums
+def decode_q8_rows(rig, activations):
+    rows, columns = rig.get(activations.in_layout(rig.queue, "Q8Row")), activations.columns
+    codes, floats = rows[:, :columns].view(np.int8), rows[:, columns:].copy().view(np.float32)
+    if rig.queue.traits.gpu:
+        scales, sums = floats[:, 0::2].repeat(16, axis=1), floats[:, 1::2]
+    else:
+        scales, sums, _ = np.split(floats, [columns // 32, 3 * columns // 32], axis=1)
+        scales = scales.repeat(32, axis=1)
+    return codes * scales.astype(np.float64), sums
 
 
 @pytest.mark.parametrize("columns", [32, 96, 1056])
 def test_quantize(rig, columns):
     x = rig.normal(3, columns)
     x[1, :32] = 0
-    decoded, sums = decode_q8_rows(
-        rig.get(rig.activations(x).in_layout(rig.queue, "Q8Row")), columns
-    )
-    half_step = np.repeat(np.abs(x).reshape(3, -1, 32).max(-1), 32, axis=1) / 254
+    decoded, sums = decode_q8_rows(rig, rig.activations(x))
+    run = 16 if rig.queue.traits.gpu else 32
+    half_step = np.repeat(np.abs(x).reshape(3, -1, run).max(-1), run, axis=1) / 254
     assert (np.abs(decoded - x) <= half_step * 1.0001).all()
     np.testing.assert_allclose(sums, decoded.reshape(3, -1, 16).sum(-1), rtol=1e-6, atol=1e-6)
 
@@ -153,7 +156,7 @@ def test_rms_norm(rig, tokens, columns):
     expected = x / np.sqrt((x.astype(np.float64) ** 2).mean(-1, keepdims=True) + 1e-4) * gain
     assert relative_error(rig.get(out.values), expected) < cases.FLOAT_ERROR
     if columns % 32 == 0:
-        decoded, _ = decode_q8_rows(rig.get(out.in_layout(rig.queue, "Q8Row")), columns)
+        decoded, _ = decode_q8_rows(rig, out)
         assert relative_error(decoded, expected) < cases.Q8_ERROR
 
 
