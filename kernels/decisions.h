@@ -40,14 +40,24 @@ INLINE float routing_weight(const RouteArgs& a, float score, float chosen_sum) {
 
 constexpr u64 NEVER_EVICT = ~0ull;
 
-// The slot with the least key is taken next: an empty one, else the coldest that is not needed now.
+// The slot with the least key is taken next: an empty one, else the coldest.
+INLINE u64 slot_key(const u32* heat, int owner, int slot) {
+    return owner < 0 ? u32(slot) : (u64(heat[owner]) + 1) << 32 | u32(slot);
+}
+
+// The same, but it spares the experts that are needed now.
 INLINE u64 eviction_key(const AdmitArgs& a, const int* counts, int slot) {
-    const int owner = a.owner[slot];
-    if (owner < 0) return u32(slot);
-    const int expert = owner - a.layer_start;
+    const int owner = a.owner[slot], expert = owner - a.layer_start;
     if (expert >= a.first && expert < a.last && counts[expert] > 0) return NEVER_EVICT;
-    if (!a.ids && expert >= -a.experts && expert < 0) return NEVER_EVICT;
-    return (u64(a.heat[owner]) + 1) << 32 | u32(slot);
+    if (!a.ids && owner >= 0 && expert >= -a.experts && expert < 0) return NEVER_EVICT;
+    return slot_key(a.heat, owner, slot);
+}
+
+template <class Args>
+INLINE void take_slot(const Args& a, int expert, int slot) {
+    if (a.owner[slot] >= 0) a.slot_of[a.owner[slot]] = -1;
+    a.owner[slot] = a.layer_start + expert;
+    a.slot_of[a.layer_start + expert] = slot;
 }
 
 // Points an expert's row of a table at a slot, or at nothing when the slot is negative.
@@ -75,9 +85,7 @@ INLINE bool look_up(const AdmitArgs& a, int expert, int count) {
 }
 
 INLINE void assign_slot(const AdmitArgs& a, int fetch, int expert, int slot) {
-    if (a.owner[slot] >= 0) a.slot_of[a.owner[slot]] = -1;
-    a.owner[slot] = a.layer_start + expert;
-    a.slot_of[a.layer_start + expert] = slot;
+    take_slot(a, expert, slot);
     a.fetches[1 + 2 * fetch] = expert;
     a.fetches[2 + 2 * fetch] = slot;
     if (!a.ids) return;

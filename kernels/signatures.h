@@ -11,6 +11,7 @@
 #include "signatures/cache.h"
 #include "signatures/delta.h"
 #include "signatures/gates.h"
+#include "signatures/handover.h"
 #include "signatures/latent.h"
 #include "signatures/products.h"
 #include "signatures/routing.h"

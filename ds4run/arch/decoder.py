@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4run.arch.layers import Sizes, Step
+from ds4run.arch.layers import FeedForward, Mixer, Sizes, Step
 from ds4run.arch.rope import Rope
 from ds4run.arch.weights import Weights
 from ds4run.backends.instances import KV_LAYOUTS
@@ -55,18 +56,6 @@ class Decoder(ABC):
             queue.mark("head")
 
 
-class Mixer(Protocol):
-    """The sublayer that lets tokens see earlier ones."""
-
-    def place(self, growing: Arena, rolling: Arena, context: int, kv_type: str) -> Any: ...
-
-    def add_to(self, x: Array, step: Step) -> None: ...
-
-
-class FeedForward(Protocol):
-    def add_to(self, x: Array, step: Step) -> None: ...
-
-
 class BlockDecoder(Decoder):
     """One residual stream and one RoPE. Each block adds a mixer's result, then a feed-forward's."""
 
@@ -88,7 +77,8 @@ class BlockDecoder(Decoder):
 
     def forward(self, embeddings: Matrix, step: Step) -> Array:
         x = dequantize(step.queue, embeddings, self.embedding_scale)  # [tokens, dim]
-        for mixer, feed_forward in self.blocks:
+        followers = [feed_forward for _, feed_forward in self.blocks[1:]]
+        for (mixer, feed_forward), following in zip_longest(self.blocks, followers):
             mixer.add_to(x, step)
-            feed_forward.add_to(x, step)
+            feed_forward.add_to(x, step, following)
         return x

@@ -1,6 +1,8 @@
 """DeepSeek V4: latent attention over a window and compressed rows, inside hyper-connections."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,7 @@ from ds4run.launch.dense import Matrix, dequantize, linear, rms_norm
 from ds4run.launch.joint import linears
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
-from ds4run.launch.routing import Router, route
+from ds4run.launch.routing import Route, Router, route
 from ds4run.launch.signatures import constant
 from ds4run.launch.stacked import FixedRoute, gated_linear, grouped_linear
 
@@ -174,6 +176,7 @@ class Moe:
     def __init__(self, weights: Weights, sizes: Sizes, layer: int, vocabulary: int) -> None:
         keys, block, dim = weights.keys, f"blk.{layer}", sizes.dim
         self.epsilon = sizes.epsilon
+        self.following: Moe | None = None
         self.ffn_norm = weights.vector(f"{block}.ffn_norm", dim)
         self.ffn_gate_inp = weights.matrix(f"{block}.ffn_gate_inp", sizes.experts, dim)
         table = bias = None
@@ -203,12 +206,15 @@ class Moe:
         self.ffn_gate_up_shexp = weights.stack(names, 1, hidden, dim)
         self.ffn_down_shexp = weights.matrix(f"{block}.ffn_down_shexp", dim, hidden)
 
+    def choose(self, h: Activations, step: Step) -> Route:
+        logits = linear(step.queue, h, self.ffn_gate_inp)  # [tokens, experts]
+        return route(step.queue, logits, self.router, step.inputs["ids"])
+
     def apply(self, x: Array, step: Step, shared: FixedRoute) -> None:
         """Replaces `x`, [tokens, dim], by the result."""
         queue = step.queue
         h = rms_norm(queue, x, self.ffn_norm, self.epsilon)
-        logits = linear(queue, h, self.ffn_gate_inp)
-        chosen = route(queue, logits, self.router, step.inputs["ids"])  # [tokens, k]
+        chosen = self.choose(h, step)  # [tokens, k]
         queue.mark("route")
 
         def shared_expert() -> None:
@@ -216,7 +222,8 @@ class Moe:
             linear(queue, mid, self.ffn_down_shexp, out=x)
             queue.mark("shared_expert")
 
-        step.experts.add(self.experts, h, chosen, x, shared=shared_expert)
+        guess = partial(self.following.choose, h, step) if self.following else None
+        step.experts.add(self.experts, h, chosen, x, shared=shared_expert, guess=guess)
 
 
 class Deepseek4(Decoder):
@@ -244,6 +251,8 @@ class Deepseek4(Decoder):
             moe = Moe(weights, sizes, layer, self.vocabulary)
             self.sublayers.append((self._connection(weights, f"blk.{layer}.hc_attn"), attention))
             self.sublayers.append((self._connection(weights, f"blk.{layer}.hc_ffn"), moe))
+        for moe, following in pairwise(each for _, each in self.sublayers if isinstance(each, Moe)):
+            moe.following = following
         self.output_hc = self._connection(weights, "output_hc", writes_back=False)
 
     def place_caches(self, growing: Arena, rolling: Arena, context: int) -> list[LayerState]:

@@ -1,6 +1,8 @@
 """Pre-norm SwiGLU sublayers: dense, and mixtures of experts."""
 
-from ds4run.arch.layers import Sizes, Step
+from functools import partial
+
+from ds4run.arch.layers import FeedForward, Sizes, Step
 from ds4run.arch.weights import Rows, Weights
 from ds4run.experts.tensors import ExpertBiases
 from ds4run.launch.activations import Activations
@@ -8,7 +10,7 @@ from ds4run.launch.dense import linear, rms_norm
 from ds4run.launch.gates import add_bias, sigmoid_gate
 from ds4run.launch.joint import linears
 from ds4run.launch.memory import Array
-from ds4run.launch.routing import Router, route
+from ds4run.launch.routing import Route, Router, route
 from ds4run.launch.stacked import FixedRoute, gated_linear
 
 _SCORINGS = {1: "softmax", 2: "sigmoid"}  # by GGUF's numbers
@@ -39,7 +41,10 @@ class Mlp:
         self.ffn_norm = weights.vector(f"{block}.{norm}", sizes.dim)
         self.swiglu = SwiGlu(weights, block, "", sizes.dim, hidden)
 
-    def add_to(self, x: Array, step: Step) -> None:  # [tokens, dim]
+    def guess(self, h: Activations, step: Step) -> None:
+        return None
+
+    def add_to(self, x: Array, step: Step, following: FeedForward | None = None) -> None:
         with step.queue.scratch.scope():
             self.swiglu.add(rms_norm(step.queue, x, self.ffn_norm, self.epsilon), x, step)
             step.queue.mark("dense")
@@ -78,14 +83,14 @@ class Moe:
             )
         self.experts = weights.experts(block, count, dim, sizes.hidden, biases=biases)
 
-    def add_to(self, x: Array, step: Step) -> None:  # [tokens, dim]
+    def guess(self, h: Activations, step: Step) -> Route:
+        return self._choose(h, step)[0]
+
+    def add_to(self, x: Array, step: Step, following: FeedForward | None = None) -> None:
         queue = step.queue
         with queue.scratch.scope():
-            h = rms_norm(queue, x, self.ffn_norm, self.epsilon)
-            logits, *shared_gate = linears(queue, h, self.ffn_gate_inp)  # [tokens, experts]
-            if self.logit_bias is not None:
-                add_bias(queue, logits, self.logit_bias)
-            chosen = route(queue, logits, self.router)  # [tokens, k]
+            h = rms_norm(queue, x, self.ffn_norm, self.epsilon)  # [tokens, dim]
+            chosen, shared_gate = self._choose(h, step)  # [tokens, k]
             queue.mark("route")
 
             def add_shared() -> None:
@@ -93,7 +98,14 @@ class Moe:
                     self.shared.add(h, x, step, *shared_gate)
                     queue.mark("shared_expert")
 
-            step.experts.add(self.experts, h, chosen, x, self.branch_scale, add_shared)
+            guess = partial(following.guess, h, step) if following else None
+            step.experts.add(self.experts, h, chosen, x, self.branch_scale, add_shared, guess)
+
+    def _choose(self, h: Activations, step: Step) -> tuple[Route, list[Array]]:
+        logits, *shared_gate = linears(step.queue, h, self.ffn_gate_inp)  # [tokens, experts]
+        if self.logit_bias is not None:
+            add_bias(step.queue, logits, self.logit_bias)
+        return route(step.queue, logits, self.router), shared_gate
 
 
 def deepseek_feed_forward(weights: Weights, sizes: Sizes, layer: int, norm: str) -> Mlp | Moe:

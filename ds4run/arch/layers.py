@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from ds4run.arch.keys import Keys
 from ds4run.experts.layer import RoutedExperts
-from ds4run.launch.memory import Array
+from ds4run.launch.activations import Activations
+from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
+from ds4run.launch.routing import Route
 from ds4run.launch.signatures import constant
 
 
@@ -61,3 +63,18 @@ class Step:
     inputs: Mapping[str, Array]  # from the `Decoder`'s token and position inputs
     caches: Sequence[Any]  # from `Decoder.place_caches`
     experts: RoutedExperts
+
+
+class Mixer(Protocol):
+    """The sublayer that lets tokens see earlier ones."""
+
+    def place(self, growing: Arena, rolling: Arena, context: int, kv_type: str) -> Any: ...
+
+    def add_to(self, x: Array, step: Step) -> None: ...
+
+
+class FeedForward(Protocol):
+    def guess(self, h: Activations, step: Step) -> Route | None:
+        """The experts that it would choose for the input of the layer before, if it has any."""
+
+    def add_to(self, x: Array, step: Step, following: "FeedForward | None" = None) -> None: ...

@@ -4,9 +4,9 @@ The converter has already added the 1 to every norm's gain, and turned A_log int
 """
 
 from ds4run.arch.attention import Attention, AttentionStyle
-from ds4run.arch.decoder import BlockDecoder, Mixer
+from ds4run.arch.decoder import BlockDecoder
 from ds4run.arch.feed_forward import Moe
-from ds4run.arch.layers import Sizes, Step
+from ds4run.arch.layers import Mixer, Sizes, Step
 from ds4run.arch.rope import Rope
 from ds4run.arch.weights import Weights
 from ds4run.launch.delta import DeltaState, DeltaWeights, gated_delta_rule

@@ -131,6 +131,10 @@ class Backend(Stream):
         """Drops a recording in progress, if there is one."""
 
     @abstractmethod
+    def fence(self) -> Callable[[], None]:
+        """Returns a wait for the work so far, less what is aside. It holds until the next call."""
+
+    @abstractmethod
     def synchronize(self) -> None: ...
 
     @abstractmethod

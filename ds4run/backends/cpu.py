@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -143,9 +143,9 @@ class CpuBackend(Backend):
         self._programs.append((commands, calls))
         return ctypes.addressof(commands), len(calls)
 
-    def serve(self, programs: int, posted: int, answered: int, totals: int, idle: float) -> None:
+    def serve(self, addresses: Iterable[int], idle: float) -> None:
         """Runs programs for a GPU until `idle` seconds pass without one: see cpu/handover.h."""
-        arguments = map(ctypes.c_uint64, (programs, posted, answered, totals, int(idle * 1e9)))
+        arguments = map(ctypes.c_uint64, (*addresses, int(idle * 1e9)))
         self._library.ds4run_serve(*arguments, self._pool)
 
     def _take_commands(self) -> tuple[ctypes.Array[Any], list[_Call]]:
@@ -159,6 +159,9 @@ class CpuBackend(Backend):
 
     def abandon_recording(self) -> None:
         self._recorded = None
+
+    def fence(self) -> Callable[[], None]:
+        return self.synchronize
 
     def synchronize(self) -> None:
         pass

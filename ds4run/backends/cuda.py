@@ -142,6 +142,9 @@ class VendorDriver:
         self._after_kernel = None
         _call(cu.cuStreamWaitEvent, stream, event, 0)
 
+    def synchronize_event(self, event: Handle) -> None:
+        _call(cu.cuEventSynchronize, event)
+
     def compile(self, kernels: Iterable[Instance], progress: Progress) -> None:
         units = sorted({kernel.unit for kernel in kernels} - self._modules.keys())
         try:

@@ -41,6 +41,7 @@ class GpuBackend(Backend):
             self._renew_streams()
             self._fork_event = self._own(driver.create_event(), driver.destroy_event)
             self._join_event = self._own(driver.create_event(), driver.destroy_event)
+            self._fence_event = self._own(driver.create_event(), driver.destroy_event)
             self._staging = [self.allocate_host(_STAGING_BYTES) for _ in range(2)]
         except BaseException:
             self.close()
@@ -181,6 +182,10 @@ class GpuBackend(Backend):
         self._forked = False
         with suppress(DeviceError):
             self.end_recording().release()
+
+    def fence(self) -> Callable[[], None]:
+        self._driver.record_event(self._fence_event, self._main)
+        return partial(self._driver.synchronize_event, self._fence_event)
 
     def synchronize(self) -> None:
         self.join()

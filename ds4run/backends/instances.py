@@ -86,7 +86,8 @@ def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]
     plain += ["score_rows", "select_rows", "mla_store", "add_bias", "biased_glu", "sigmoid_gate"]
     plain += ["delta_mix", "delta_scan", "delta_finish"]
     plain += ["gather", "attend_mla", "delta_step"] if gpu else ["attend_latent"]
-    plain += ["hand_over", "take_back"] * gpu
+    plain += ["admit_guess", "hand_over", "take_back"] * gpu
+    plain += ["divide_misses", "post_inputs", "place_answers"] * gpu
     found = [instance(template) for template in plain]
     if gpu:
         found += [instance("attend_latent", dim) for dim in LATENT_DIMS]

@@ -197,6 +197,9 @@ class VendorDriver:
     def wait_event(self, stream: Handle, event: Handle) -> None:
         _call(hip.hipStreamWaitEvent, stream, event, 0)
 
+    def synchronize_event(self, event: Handle) -> None:
+        _call(hip.hipEventSynchronize, event)
+
     def compile(self, kernels: Iterable[Instance], progress: Progress) -> None:
         """The code object has them all."""
 

@@ -1,25 +1,21 @@
-"""Checks of the kernels that choose and move: routing, the cache, sampling, and replay."""
+"""Checks of the kernels that choose: routing, the cache's policy, sampling, and replay."""
 
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from ds4run.doctor.transfers import transfer_checks
 from ds4run.doctor.trial import FLOAT_ERROR, Arrays, Check, Trial
 from ds4run.engine.replay_probe import probe
 from ds4run.experts.policy import warming
 from ds4run.launch import cache
-from ds4run.launch.handover import Exchange
 from ds4run.launch.logits import Cuts, draw, penalize, read_leaders, summarize
 from ds4run.launch.memory import Array
 from ds4run.launch.profile import Profile
-from ds4run.launch.routing import SCORINGS, Route, Router, route, sort_pairs
+from ds4run.launch.routing import SCORINGS, Router, route, sort_pairs
 
 REPLAY = "replay"
-
-_GATHERED = {4: 0, 0: 3, 2: 1}  # expert: slot
-_EXPERT_BYTES = 300_016
-_HANDED = 4104  # columns
 
 
 def decision_checks(gpu: bool) -> Iterator[Check]:
@@ -28,8 +24,7 @@ def decision_checks(gpu: bool) -> Iterator[Check]:
     yield Check("routing", "sort", _sort, 0)
     yield Check("cache", "admit", _admit, 0)
     if gpu:
-        yield Check("cache", "gather", _gather, 0, oracle=_gather_with_numpy)
-        yield Check("cache", "hand-over", _hand_over, 0, oracle=_hand_over_with_numpy)
+        yield from transfer_checks()
     yield Check("sampling", "penalty, top logits and draws", _sample, FLOAT_ERROR)
     yield Check("profile", "clock", _marks, 0, oracle=lambda trial: [np.array([[True, 2]])])
     for case, forks in (("one stream", False), ("two streams", True)):
@@ -86,46 +81,6 @@ def _admit(trial: Trial) -> Arrays:
         results += [fetches[: 1 + 2 * int(fetches[0])]]
         results += trial.read(ledger.resident, ledger.missing, ledger.routed)
     return results + trial.read(ledger.heat, pool.owner, counters)
-
-
-def _gather(trial: Trial) -> Arrays:
-    block = trial.pin(5 * _EXPERT_BYTES)
-    block.data[:] = trial.rng.integers(0, 255, 5 * _EXPERT_BYTES)
-    pool = cache.Pool(trial.take((4, _EXPERT_BYTES), np.uint8), trial.take((4,), np.int32))
-    fetches = np.array([len(_GATHERED), *np.ravel(list(_GATHERED.items()))], np.int32)
-    layout = cache.SlotLayout(1600, 200_000, _EXPERT_BYTES)
-    sources = trial.put(layout.table(block.device_address, 5))
-    cache.gather(trial.queue, trial.put(fetches), sources, layout, pool)
-    return trial.read(pool.slots)
-
-
-def _gather_with_numpy(trial: Trial) -> Arrays:
-    source = trial.rng.integers(0, 255, 5 * _EXPERT_BYTES).reshape(5, -1)
-    slots = np.full((4, _EXPERT_BYTES), 0xFF, np.uint8)
-    slots[list(_GATHERED.values())] = source[list(_GATHERED)]
-    return [slots]
-
-
-def _hand_over(trial: Trial) -> Arrays:
-    """Posts a token to the host, whose answer is twice that token."""
-    exchange, x = Exchange(trial.backend, 2, _HANDED), trial.put(trial.normal(1, _HANDED))
-    mailbox, tables = exchange.on_host, [trial.take((4, 3), np.uint64) for _ in range(4)]
-    exchange.split.declined.write(trial.backend, np.array([1, 3, 0]))
-    chosen = Route(trial.put(np.array([[1, 3]], np.int32)), trial.put(trial.normal(1, 2)))
-    exchange.hand_over(trial.queue, x, chosen, first_program=0)
-    trial.backend.synchronize()
-    mailbox.answer.host_view()[:] = 2 * mailbox.x.host_view()
-    mailbox.answered.host_view()[:] = mailbox.posted.host_view()
-    sources, resident, missing, routed = tables
-    ledger = cache.Ledger(x, x, resident, missing, routed, trial.put(np.zeros(1, np.int32)))
-    exchange.take_back(trial.queue, ledger, sources, 0, x, 0.5, patience_seconds=1e-3)
-    results = [*trial.read(x), mailbox.ids.host_view()[:1].copy()]
-    exchange.close()
-    return results
-
-
-def _hand_over_with_numpy(trial: Trial) -> Arrays:
-    return [2 * trial.normal(1, _HANDED), np.array([3], np.int32)]
 
 
 def _sample(trial: Trial) -> Arrays:

@@ -15,9 +15,10 @@ from ds4run.engine.passes import Passes, SequenceMemory
 from ds4run.engine.sampling import sampling_scratch
 from ds4run.errors import DeviceError, InputError
 from ds4run.experts.pools import PoolPlan, minimum_bytes, plan_pools
-from ds4run.experts.store import ResidentExperts
+from ds4run.experts.store import RehearsedExperts
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch.activations import FEW_TOKENS
+from ds4run.launch.batch_exchange import MOST_PAIRS
 from ds4run.launch.cache import PORTIONS
 from ds4run.launch.memory import ALIGNMENT, Arena
 from ds4run.launch.queue import Queue, Rehearsal
@@ -121,7 +122,7 @@ def draw_up(file: ModelFile, options: Options, backend: Backend) -> Blueprint:
     memory = SequenceMemory(model, context)
     rehearsal = Rehearsal(backend.traits)
     queue = Queue(rehearsal, Arena(), options.precise)
-    _rehearse(Passes(model, queue, ResidentExperts(weights.expert_layers), 0), memory, batch_size)
+    _rehearse(Passes(model, queue, RehearsedExperts(weights.expert_layers), 0), memory, batch_size)
 
     kv_cache = options.sessions * memory.nbytes
     layers = weights.expert_layers
@@ -196,8 +197,9 @@ def _bookkeeping_bytes(layers: Sequence[ExpertLayer]) -> int:
     experts = layers[0].shape.count
     table = 3 * 8 * experts  # which is also more than a layer's heat, slots and owners take
     verdict = (2 + PORTIONS) * table + 2 * 4 * experts  # of `admit`: tables, and the fetches
+    division = 4 * (experts + MOST_PAIRS)  # of a batch's misses with the CPU
     # A GPU's cache has each layer's table of host memory as well, and a few words for the CPU.
-    return len(layers) * (2 * table + 3 * ALIGNMENT) + verdict + 14 * ALIGNMENT
+    return len(layers) * (2 * table + 3 * ALIGNMENT) + verdict + division + 19 * ALIGNMENT
 
 
 def _expert_budget(

@@ -148,7 +148,7 @@ class Runtime:
                 self._check_replay()
             self._unchecked = False
         if self._assistant:
-            self._assistant.before_pass()
+            self._assistant.before_pass(tokens)
         if tokens == 1 and memory not in self._steps:
             self._record_step(memory)
 

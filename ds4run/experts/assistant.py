@@ -11,11 +11,12 @@ import numpy as np
 from ds4run.backends.base import Backend
 from ds4run.backends.cpu import CpuBackend
 from ds4run.experts.balance import Balance, shares
+from ds4run.experts.batch_assistant import BatchAssistant
 from ds4run.experts.host_tier import PinnedLayer
 from ds4run.experts.layer import RoutedExperts
 from ds4run.experts.store import ResidentExperts, Token
 from ds4run.experts.tensors import ExpertBiases, ExpertLayer
-from ds4run.launch.activations import Activations
+from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.cache import Ledger
 from ds4run.launch.dense import zeros
 from ds4run.launch.handover import Exchange
@@ -58,19 +59,29 @@ class Assistant:
         self._noted = np.zeros(5)
         self._passes = self._failures = 0
         self._wanted = threading.Event()
-        self._closing = False
+        self._closing = np.zeros(1, bool)
         self._cpu = CpuBackend(threads)
         with ExitStack() as on_failure:
             on_failure.callback(self._cpu.close)
             self._programs = np.zeros((len(layers), top_k, 3), np.uint64)
-            self._record([layer for layer in layers if layer.index in pinned], pinned, precise)
+            own = [self._with_own_biases(layer) for layer in layers if layer.index in pinned]
+            store = ResidentExperts(own)
+            store.point_at(self._cpu, [pinned[layer.index].on_host for layer in own])
+            self._record(store, own, precise)
+            self._batches = BatchAssistant(gpu, self._cpu, store, own, precise)
             self._thread = threading.Thread(target=self._serve, name="ds4run-cpu", daemon=True)
             self._thread.start()
             on_failure.pop_all()
 
     @property
     def computed_bytes(self) -> int:
-        return int(self._totals[0])
+        return int(self._totals[0]) + self._batches.computed_bytes
+
+    @property
+    def for_batches(self) -> BatchAssistant | None:
+        """None while the threads are still at a request that the GPU gave up on."""
+        mailbox = self._exchange.on_host
+        return self._batches if mailbox.posted.host_view() == mailbox.answered.host_view() else None
 
     def hand_over(self, queue: Queue, layer: ExpertLayer, token: Token) -> None:
         self._exchange.hand_over(queue, token.x, token.route, layer.index * self._top_k)
@@ -81,9 +92,9 @@ class Assistant:
         nbytes, residual, scale = layer.layout.nbytes, token.residual, token.scale
         self._exchange.take_back(queue, ledger, sources, nbytes, residual, scale, _PATIENCE_SECONDS)
 
-    def before_pass(self) -> None:
-        """Until the first call, the CPU is given nothing."""
-        if self._failures >= _TRIES:
+    def before_pass(self, tokens: int) -> None:
+        """Until the first call, the CPU is given nothing of a single token's."""
+        if tokens > FEW_TOKENS or self._failures >= _TRIES:
             return
         if self._passes < _PASSES_A_MEASURE or self._passes % _PASSES_A_MEASURE == 0:
             self._rebalance()
@@ -92,7 +103,7 @@ class Assistant:
             self._wanted.set()
 
     def close(self) -> None:
-        self._closing = True
+        self._closing[0] = True
         self._wanted.set()
         self._thread.join()
         self._cpu.close()
@@ -113,25 +124,22 @@ class Assistant:
 
     def _serve(self) -> None:
         mailbox = self._exchange.on_host
-        addresses = mailbox.posted.address, mailbox.answered.address, self._totals.ctypes.data
+        flags = mailbox.posted.host_view(), mailbox.answered.host_view()
+        arrays = self._programs, *flags, self._totals, self._closing
         while self._wanted.wait():
             self._wanted.clear()
-            if self._closing:
+            if self._closing[0]:
                 return
-            self._cpu.serve(self._programs.ctypes.data, *addresses, _AWAKE_SECONDS)
+            self._cpu.serve([array.ctypes.data for array in arrays], _AWAKE_SECONDS)
 
-    def _record(
-        self, layers: Sequence[ExpertLayer], pinned: Mapping[int, PinnedLayer], precise: bool
-    ) -> None:
+    def _record(self, store: ResidentExperts, layers: Sequence[ExpertLayer], precise: bool) -> None:
         """A program for each layer and each number of its experts."""
-        cpu, store, scratch = self._cpu, ResidentExperts(layers), Arena()
-        store.point_at(cpu, [pinned[layer.index].on_host for layer in layers])
-        layers = [self._with_own_biases(layer) for layer in layers]
+        cpu, scratch = self._cpu, Arena()
         for layer in layers:
             self._compute(Queue(Rehearsal(cpu.traits), scratch, precise), store, layer, self._top_k)
         scratch.allocate(cpu)
         for layer in layers:
-            for count in range(1, self._top_k):
+            for count in range(1, self._top_k + 1):
                 cpu.begin_recording()
                 self._compute(Queue(cpu, scratch, precise), store, layer, count)
                 nbytes = count * layer.layout.nbytes

@@ -1,20 +1,17 @@
-"""How many of a token's misses the CPU takes, by the rates that it and the link have shown."""
+"""How many misses the CPU takes, by the rates that it and the link have shown."""
 
 _MEMORY = 0.75  # what earlier measures count for, beside the latest
 _FIRST_GUESS = 1.0
 _AFTER_A_LATE_ANSWER = 1 / 64
 # Of the CPU's rate, what counts: its timing leaves out the exchange, and its experts stay missing.
-_WORTH = 0.85
+WORTH = 0.85
 _RECOVERY = 1.1  # of an idle CPU's estimate, at each measure, so that it is tried again
 
 
 def shares(top_k: int, ratio: float) -> list[int]:
-    """For 1 to `top_k` misses, the CPU's share that ends soonest at `ratio` times the link's rate.
-
-    The link always takes one, since only what it brings renews the cache.
-    """
+    """For 1 to `top_k` misses, the share that ends soonest for a CPU of `ratio` times the link."""
     return [
-        min(range(misses), key=lambda share: max(misses - share, share / (_WORTH * ratio)))
+        min(range(misses + 1), key=lambda share: max(misses - share, share / (WORTH * ratio)))
         for misses in range(1, top_k + 1)
     ]
 
@@ -25,7 +22,7 @@ class Balance:
         self._measured = False
 
     def note(self, link: tuple[float, float], cpu: tuple[float, float], late: bool) -> None:
-        """Takes each side's (bytes, seconds) since the last call."""
+        """Takes each side's (work, seconds) since the last call."""
         if late:
             self.ratio = min(self.ratio, _AFTER_A_LATE_ANSWER)
         elif all(link) and all(cpu):

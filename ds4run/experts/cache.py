@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +11,11 @@ from numpy.typing import NDArray
 from ds4run.backends.base import Backend
 from ds4run.errors import DeviceError
 from ds4run.experts.assistant import Assistant
+from ds4run.experts.batch_assistant import BatchAssistant
 from ds4run.experts.hot_set import HotSet
 from ds4run.experts.policy import FULL_HEAT, warming
 from ds4run.experts.pools import PoolPlan
-from ds4run.experts.store import ExpertStore, Token
+from ds4run.experts.store import Batch, ExpertStore, Token
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.experts.transports import Transport
 from ds4run.launch import cache
@@ -21,7 +23,13 @@ from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
 
 AHEAD_PAIRS = 24  # for each expert of a layer, from which a batch is taken to need them all
+AHEAD_PAIRS_BESIDE_CPU = 48  # the same, if the CPU would otherwise take the least used
 PORTION_PAIRS = 3  # and from which there is enough computing to hide behind its own misses
+
+# A guess takes three kernels a layer. That is worth it for experts that are slow to arrive, and
+# from pinned memory only if the cache is so small that most layers miss one.
+LEAST_GUESSED_BYTES = 256 << 10
+_MOST_CACHED_TO_GUESS = 0.5
 
 _PASSES_A_SAMPLE = 32  # of the heat, for the hot set
 _SEEDING_SECONDS = 2.0  # the most that a start is delayed, when the disk is slow
@@ -40,6 +48,7 @@ class ExpertCache(ExpertStore):
         self.hot_set: HotSet | None = None
         self.assistant: Assistant | None = None
         self._coming: ExpertLayer | None = None  # the layer that is being fetched ahead
+        self._guessed: ExpertLayer | None = None  # the layer of which a guess is being gathered
         self._passes = 0
         self._backend = backend
         self._layers = layers
@@ -55,6 +64,8 @@ class ExpertCache(ExpertStore):
             routed=arena.take((experts, 3), np.uint64),
             fetches=arena.take((1 + 2 * experts,), np.int32),
         )
+        # Layers alternate, since one's guess is made while the last one's may still be gathered.
+        self._guesses = [arena.take((3,), np.int32) for _ in range(2)]
         self._pools: list[cache.Pool] = []
         self._pool_of: dict[int, cache.Pool] = {}
         for plan in pools:
@@ -74,16 +85,24 @@ class ExpertCache(ExpertStore):
         ids: Array,
         experts: range,
         counters: Array,
-        token: Token | None = None,
+        work: Token | Batch | None = None,
     ) -> Iterator[tuple[str, Array]]:
         came_ahead, self._coming = self._coming is layer, None
-        following, count = self._to_fetch_ahead(layer, ids), layer.shape.count
+        gathered = layer.index in self._transport.gathered
+        batch = work if isinstance(work, Batch) else None
+        helper = self.assistant.for_batches if self.assistant and batch and gathered else None
+        following = self._to_fetch_ahead(layer, ids, beside_cpu=helper is not None)
+        portions = cache.PORTIONS if ids.size >= PORTION_PAIRS * layer.shape.count else 1
         if came_ahead or following:
             self._lease_whole(queue, layer, ids, counters, came_ahead, following)
             yield "full", self._ledger.routed
-        elif layer.index in self._transport.gathered and ids.size >= PORTION_PAIRS * count:
-            yield from self._lease_in_portions(queue, layer, ids, experts, counters)
+        elif helper and batch:
+            yield from self._lease_beside_cpu(queue, layer, counters, portions, helper, batch)
+        elif gathered and portions > 1 and not isinstance(work, Token):
+            self._admit(queue, layer, ids, experts, counters, portions=portions)
+            yield from self._gather_in_portions(queue, layer, portions)
         else:
+            token = work if isinstance(work, Token) else None
             yield from self._lease_at_once(queue, layer, ids, experts, counters, token)
 
     def leased(self, layer: ExpertLayer) -> Array:
@@ -93,7 +112,7 @@ class ExpertCache(ExpertStore):
         """Empties the cache, because the ledger may list experts whose bytes never arrived."""
         self._transport.settle()
         self._backend.synchronize()
-        self._coming = None
+        self._coming = self._guessed = None
         self._empty()
 
     @property
@@ -154,26 +173,79 @@ class ExpertCache(ExpertStore):
         """All misses arrive together, less those of a single token that the CPU takes."""
         ledger, sources = self._ledger, self._transport.gathered.get(layer.index)
         assistant = self.assistant if token and sources else None
-        self._admit(queue, layer, ids, experts, counters, assistant.split if assistant else None)
+        split = assistant.split if assistant else None
+        guess = self._guesses[layer.index % 2] if self._guessed is layer else None
+        self._admit(queue, layer, ids, experts, counters, split=split, guess=guess)
         self._start_fetch(queue, layer)
         if assistant and token:
             assistant.hand_over(queue, layer, token)
         yield "resident", ledger.resident
+        self._guessed = self._guess_next(queue, layer, token, counters) if token else None
         self._transport.finish(queue, layer, self._pool_of[layer.index])
+        if following := self._guessed:  # the link would idle until that layer is routed
+            guess, pool = self._guesses[following.index % 2], self._pool_of[following.index]
+            self._transport.gather(queue, following, guess, pool, 0, 1)
         if assistant and token and sources:
             assistant.take_back(queue, layer, token, ledger, sources)
         queue.mark("finish_missing")
         yield "missing", ledger.portion(0)
 
-    def _lease_in_portions(
-        self, queue: Queue, layer: ExpertLayer, ids: Array, experts: range, counters: Array
+    def _guess_next(
+        self, queue: Queue, layer: ExpertLayer, token: Token, counters: Array
+    ) -> ExpertLayer | None:
+        """Prepares for the next layer's likely misses. Returns it if one is to be gathered."""
+        if layer is self._layers[-1] or layer.layout.nbytes < LEAST_GUESSED_BYTES:
+            return None
+        index, ledger = layer.index + 1, self._ledger
+        following, pool = self._layers[index], self._pool_of[index]
+        gathered = index in self._transport.gathered
+        if gathered and self._cached_share > _MOST_CACHED_TO_GUESS:
+            return None
+        if not (route := token.guess and token.guess()):
+            return None
+        if gathered:
+            own, guess = _layer_row(counters, index), self._guesses[index % 2]
+            cache.admit_guess(queue, ledger, pool, following.layout, index, route.ids, own, guess)
+        queue.mark("guess")
+        if not gathered:
+            self._transport.foresee(queue, following, route.ids, _layer_row(ledger.slot_of, index))
+        return following if gathered else None
+
+    @property
+    def _cached_share(self) -> float:
+        experts = sum(layer.shape.count for layer in self._layers)
+        return sum(plan.slots for plan in self._plans) / experts
+
+    def _lease_beside_cpu(
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        counters: Array,
+        portions: int,
+        helper: BatchAssistant,
+        batch: Batch,
+    ) -> Iterator[tuple[str, Array]]:
+        """All of the GPU's work is queued first, and the CPU then computes while that runs."""
+        left = helper.divide(queue, batch, _layer_row(self._ledger.slot_of, layer.index))
+        experts = range(layer.shape.count)
+        self._admit(queue, layer, batch.route.ids, experts, counters, portions=portions, left=left)
+        for done, usable in enumerate(self._gather_in_portions(queue, layer, portions)):
+            if done == 0:
+                helper.hand_over(queue, batch)
+            if done == portions:
+                helper.stop_link_clock(queue)
+            yield usable
+        helper.take_back(queue, layer, batch)
+        queue.mark("cpu_share")
+
+    def _gather_in_portions(
+        self, queue: Queue, layer: ExpertLayer, portions: int
     ) -> Iterator[tuple[str, Array]]:
         """Each portion of the misses arrives while the one before is computed."""
         ledger, pool = self._ledger, self._pool_of[layer.index]
-        self._admit(queue, layer, ids, experts, counters, portions=cache.PORTIONS)
         usable = "resident", ledger.resident
-        for portion in range(cache.PORTIONS):
-            self._transport.gather(queue, layer, ledger.fetches, pool, portion, cache.PORTIONS)
+        for portion in range(portions):
+            self._transport.gather(queue, layer, ledger.fetches, pool, portion, portions)
             yield usable
             self._finish_fetch(queue, layer)
             usable = "missing", ledger.portion(portion)
@@ -215,20 +287,20 @@ class ExpertCache(ExpertStore):
         ids: Array | None,
         experts: range,
         counters: Array,
-        split: cache.Split | None = None,
-        came_ahead: bool = False,
-        portions: int = 1,
+        **options: Any,
     ) -> None:
         index, rates = layer.index, warming(1 if ids is None else len(ids))
-        own = counters.rows(index, index + 1).view((2,))
         place = self._ledger, self._pool_of[index], layer.layout, index
-        cache.admit(queue, *place, ids, experts, rates, own, split, came_ahead, portions)
+        cache.admit(queue, *place, ids, experts, rates, _layer_row(counters, index), **options)
         queue.mark("admit")
 
-    def _to_fetch_ahead(self, layer: ExpertLayer, ids: Array) -> ExpertLayer | None:
+    def _to_fetch_ahead(
+        self, layer: ExpertLayer, ids: Array, beside_cpu: bool
+    ) -> ExpertLayer | None:
         """The next layer, if this batch will use nearly all of it, and both fit at once."""
         count = layer.shape.count
-        if ids.size < AHEAD_PAIRS * count or layer is self._layers[-1]:
+        least_pairs = AHEAD_PAIRS_BESIDE_CPU if beside_cpu else AHEAD_PAIRS
+        if ids.size < least_pairs * count or layer is self._layers[-1]:
             return None
         following = self._layers[layer.index + 1]
         own, next_pool = self._pool_of[layer.index], self._pool_of[following.index]
@@ -253,3 +325,7 @@ class ExpertCache(ExpertStore):
 
     def _fill(self, array: Array, value: int) -> None:
         array.write(self._backend, np.full(array.shape, value, array.dtype))
+
+
+def _layer_row(array: Array, layer: int) -> Array:
+    return array.rows(layer, layer + 1).view(array.shape[1:])

@@ -171,11 +171,14 @@ class HostPool:
     ) -> list[tuple[NDArray[np.uint8], bool]]:
         """Each expert's slot, and whether it has yet to be read into it."""
         missing = dict(self._policy.admit(layer.index, np.array([experts], np.int32)))
-        slots = self._policy.slots_of(layer.index, experts)
+        slots = self._policy.slot_of[layer.index, experts].tolist()
         return [
             (self._slots[slot], expert in missing)
             for expert, slot in zip(experts, slots, strict=True)
         ]
+
+    def holds(self, layer: ExpertLayer, expert: int) -> bool:
+        return bool(self._policy.slot_of[layer.index, expert] >= 0)
 
     def forget(self, layer: ExpertLayer, experts: Sequence[int]) -> None:
         self._policy.evict(layer.index, experts)

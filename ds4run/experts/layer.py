@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain
 
-from ds4run.experts.store import ExpertStore, Token
+from ds4run.experts.store import Batch, ExpertStore, Guess, Token
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.launch import moe
 from ds4run.launch.activations import FEW_TOKENS, Activations, dot_layout
@@ -34,10 +34,12 @@ class RoutedExperts:
         residual: Array,
         scale: float = 1.0,
         shared: Callable[[], None] | None = None,
+        guess: Guess | None = None,
     ) -> None:
         """residual += scale * the weighted sum of each token's experts.
 
         `shared` queues work that comes first, such as a shared expert. Misses arrive meanwhile.
+        A cache may call `guess`, to start on the next layer's misses.
         """
         at_once = self.store.capacity(layer) >= min(route.ids.size, layer.shape.count)
         if shared and (layer.biases or not at_once):
@@ -48,9 +50,12 @@ class RoutedExperts:
                 raise ValueError("experts with biases take no scale")
             add_bias(self.queue, residual, layer.biases.down, route)
         if x.rows > FEW_TOKENS:
-            self._add_many(layer, x, route, residual, scale, shared)
+            products = self.queue.scratch.take((route.ids.size, layer.shape.dim))
+            self.fill_products(layer, x, route, products, shared)
+            moe.add_sum(self.queue, route, products, residual, scale)
+            self.queue.mark("sum")
         elif at_once:
-            self.add_few(layer, x, route, residual, scale, shared)
+            self.add_few(layer, x, route, residual, scale, shared, guess)
         else:
             for token in range(x.rows):
                 own = residual.rows(token, token + 1)
@@ -65,10 +70,11 @@ class RoutedExperts:
         residual: Array,
         scale: float = 1.0,
         shared: Callable[[], None] | None = None,
+        guess: Guess | None = None,
     ) -> None:
         """For tokens whose experts fit in the store together, and without the bias of down."""
         queue, shape = self.queue, layer.shape
-        token = Token(x.values, route, residual, scale) if x.rows == 1 else None
+        token = Token(x.values, route, residual, scale, guess) if x.rows == 1 else None
         parts = self.store.lease(queue, layer, route.ids, range(shape.count), self.counters, token)
         first = next(parts)
         if shared:
@@ -84,15 +90,15 @@ class RoutedExperts:
         moe.add_down(queue, shape, self.store.leased(layer), route, mid, residual, scale)
         queue.mark("down")
 
-    def _add_many(
+    def fill_products(
         self,
         layer: ExpertLayer,
         x: Activations,
         route: Route,
-        residual: Array,
-        scale: float,
-        shared: Callable[[], None] | None,
+        products: Array,
+        shared: Callable[[], None] | None = None,
     ) -> None:
+        """A row for each pair: its expert's result, without its weight or the bias of down."""
         queue, shape = self.queue, layer.shape
         pairs = moe.Pairs(
             route, sort_pairs(queue, route.ids, shape.count, shape.has_hotlist(queue))
@@ -100,11 +106,12 @@ class RoutedExperts:
         queue.mark("sort")
         mid = queue.scratch.take((route.ids.size, shape.hidden))
         up = queue.scratch.take(mid.shape) if layer.biases else None
-        products = queue.scratch.take((route.ids.size, shape.dim))
         wave = self.store.capacity(layer)
+        batch = Batch(x.values, route, products) if wave == shape.count else None
         for first in range(0, shape.count, wave):
             experts = range(first, min(first + wave, shape.count))
-            for part, table in self.store.lease(queue, layer, route.ids, experts, self.counters):
+            parts = self.store.lease(queue, layer, route.ids, experts, self.counters, batch)
+            for part, table in parts:
                 if shared:
                     shared()
                     shared = None
@@ -114,8 +121,6 @@ class RoutedExperts:
                     inputs = Activations(mid, table, route.ids)
                     moe.down(queue, shape, table, pairs, inputs, products)
                 queue.mark("down")
-        moe.add_sum(queue, route, products, residual, scale)
-        queue.mark("sum")
 
     def _gate_up(
         self,

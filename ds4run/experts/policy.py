@@ -31,6 +31,7 @@ class PolicyModel:
     def __init__(self, layers: int, experts: int, slots: int, half_life: float = HALF_LIFE) -> None:
         self.heat = np.zeros((layers, experts), np.int64)
         self.owner = np.full(slots, -1)  # layer * experts + expert
+        self.slot_of = np.full((layers, experts), -1)
         self.missed_pairs = 0
         self._half_life = half_life
 
@@ -44,24 +45,29 @@ class PolicyModel:
         keep, gain = warming(len(ids), self._half_life)
         self.heat[layer, chosen] = (self.heat[layer, chosen] * keep >> 16) + pairs[chosen] * gain
 
-        needed = layer * count + chosen[pairs[chosen] > 0]
-        missing = needed[~np.isin(needed, self.owner)]
+        needed = chosen[pairs[chosen] > 0]
+        held = self.slot_of[layer, needed]
+        missing = needed[held < 0]
         if not len(missing):
             return []
-        slot_heat = np.where(self.owner < 0, -1, self.heat.ravel()[self.owner])
-        coldest_first = np.argsort(slot_heat, kind="stable")
-        victims = coldest_first[~np.isin(self.owner[coldest_first], needed)][: len(missing)]
-        self.owner[victims] = missing
-        self.missed_pairs += int(pairs[missing % count].sum())
-        return list(zip((missing % count).tolist(), victims.tolist(), strict=True))
-
-    def slots_of(self, layer: int, experts: Sequence[int]) -> list[int]:
-        """Where experts are that were just admitted."""
-        start = layer * self.heat.shape[1]
-        return [int(np.argmax(self.owner == start + expert)) for expert in experts]
+        victims = self._coldest_slots(len(missing), spared=held[held >= 0])
+        evicted = self.owner[victims]
+        self.slot_of.flat[evicted[evicted >= 0]] = -1
+        self.owner[victims], self.slot_of[layer, missing] = layer * count + missing, victims
+        self.missed_pairs += int(pairs[missing].sum())
+        return list(zip(missing.tolist(), victims.tolist(), strict=True))
 
     def evict(self, layer: int, experts: Sequence[int]) -> None:
-        self.owner[np.isin(self.owner, np.add(experts, layer * self.heat.shape[1]))] = -1
+        slots = self.slot_of[layer, experts]
+        self.owner[slots[slots >= 0]] = self.slot_of[layer, experts] = -1
 
     def add_slots(self, count: int) -> None:
         self.owner = np.pad(self.owner, (0, count), constant_values=-1)
+
+    def _coldest_slots(self, count: int, spared: NDArray[np.intp]) -> NDArray[np.intp]:
+        """The empty first, and of equals the lowest."""
+        slots = len(self.owner)
+        keys = np.where(self.owner < 0, -1, self.heat.take(self.owner)) * slots + np.arange(slots)
+        keys[spared] = np.iinfo(keys.dtype).max
+        coldest: NDArray[np.intp] = np.sort(np.partition(keys, count - 1)[:count]) % slots
+        return coldest

@@ -5,9 +5,11 @@ import errno
 import mmap
 import os
 import threading
-from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +20,38 @@ from ds4run.launch.memory import round_up
 from ds4run.modelfile import Tensor
 
 Reads = list[Future[None]]
+Bytes = NDArray[np.uint8]
 
 _THREADS = 16  # a disk needs this many requests in flight to reach its rate
 _PIECE_BYTES = 1 << 20  # so that one piece is copied while the next is still on the disk
 _BLOCK_BYTES = max(4096, mmap.PAGESIZE)  # direct reads start and end on multiples of this
 
+FORESEEN = 1  # experts of a layer that are read on a guess
+
 _mincore = ctypes.CDLL(None).mincore
 _mincore.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p
+
+
+@dataclass(frozen=True)
+class _Piece:
+    tensor: Tensor
+    start: int  # within the tensor
+    nbytes: int
+    place: int  # within a slot
+
+    @property
+    def offset(self) -> int:
+        return self.tensor.offset + self.start
+
+
+@dataclass
+class _Foresight:
+    """An expert that is read before it is asked for, a piece to each buffer."""
+
+    expert: tuple[int, int] = (-1, -1)  # with its layer first
+    buffers: list[Bytes] = field(default_factory=list)
+    pieces: list[Future[Bytes | None]] = field(default_factory=list)
+    copies: Reads = field(default_factory=list)  # out of the buffers
 
 
 class ExpertReader:
@@ -34,7 +61,11 @@ class ExpertReader:
     """
 
     def __init__(self, layers: Iterable[ExpertLayer]) -> None:
-        self.read_bytes = 0
+        self.read_bytes = 0  # of the experts that were asked for
+        self.uses_disk = False  # whether the latest read was a direct one
+        # One layer's are still being copied when the next one's start.
+        self._foresights = [_Foresight() for _ in range(2 * FORESEEN)]
+        self._oldest_foresights = cycle(self._foresights)
         self._threads = ThreadPoolExecutor(_THREADS, "ds4run-reader")
         self._own = threading.local()
         descriptors = {tensor.fd for layer in layers for tensor in layer.tensors}
@@ -42,21 +73,37 @@ class ExpertReader:
         self._refuses_direct = {fd for fd, direct in self._direct.items() if direct is None}
         self._shows_pages = {fd for fd in descriptors if _shows_cached_pages(fd)}
 
-    def start(self, layer: ExpertLayer, expert: int, slot: NDArray[np.uint8]) -> Reads:
-        reads = []
-        places = zip(layer.tensors, layer.layout.offsets, layer.matrix_bytes, strict=True)
-        for tensor, offset, nbytes in places:
-            matrix, start = slot[offset : offset + nbytes], expert * tensor.data.strides[0]
-            for done in range(0, nbytes, _PIECE_BYTES):
-                piece = matrix[done : done + _PIECE_BYTES]
-                reads.append(self._threads.submit(self._read, tensor, start + done, piece))
+    def start(self, layer: ExpertLayer, expert: int, slot: Bytes) -> Reads:
         self.read_bytes += layer.layout.nbytes
-        return reads
+        pieces, submit = _pieces(layer, expert), self._threads.submit
+        for seen in self._foresights:
+            if seen.expert == (layer.index, expert):
+                early = zip(pieces, seen.pieces, strict=True)
+                copies = [submit(self._take, piece, read, slot) for piece, read in early]
+                seen.expert, seen.copies = (-1, -1), copies
+                return copies
+        return [submit(self._read, piece, slot) for piece in pieces]
+
+    def foresee(self, layer: ExpertLayer, experts: Sequence[int]) -> None:
+        """Reads the first few from the disk, in case that `start` asks for them soon."""
+        for expert, seen in zip(experts[:FORESEEN], self._oldest_foresights, strict=False):
+            wait(seen.pieces)
+            wait(seen.copies)
+            pieces = list(_pieces(layer, expert))
+            seen.expert, seen.copies = (-1, -1), []
+            seen.buffers += [_new_buffer() for _ in pieces[len(seen.buffers) :]]
+            seen.pieces = [
+                self._threads.submit(self._read_early, *each)
+                for each in zip(pieces, seen.buffers, strict=False)
+            ]
+            seen.expert = layer.index, expert
 
     def abandon(self) -> None:
         """Drops the reads that have not begun, and returns when no other writes any longer."""
         self._threads.shutdown(cancel_futures=True)
         self._threads = ThreadPoolExecutor(_THREADS, "ds4run-reader")
+        for seen in self._foresights:
+            seen.expert, seen.pieces, seen.copies = (-1, -1), [], []
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -64,41 +111,71 @@ class ExpertReader:
             if (fd := self._direct.popitem()[1]) is not None:
                 os.close(fd)
 
-    def _read(self, tensor: Tensor, start: int, into: NDArray[np.uint8]) -> None:
-        offset = tensor.offset + start
+    def _read_early(self, piece: _Piece, buffer: Bytes) -> Bytes | None:
+        """None leaves it to `_read`, which also reports any error."""
+        with suppress(OSError):
+            return None if self._is_cached(piece) else self._read_directly(piece, buffer)
+        return None
+
+    def _take(self, piece: _Piece, early: Future[Bytes | None], slot: Bytes) -> None:
+        if (data := early.result()) is None:
+            self._read(piece, slot)
+        else:
+            slot[piece.place : piece.place + piece.nbytes] = data
+
+    def _read(self, piece: _Piece, slot: Bytes) -> None:
+        tensor, into = piece.tensor, slot[piece.place : piece.place + piece.nbytes]
+        if not hasattr(self._own, "buffer"):
+            self._own.buffer = _new_buffer()
         try:
-            if tensor.fd in self._shows_pages and _is_cached(tensor, start, into.nbytes):
-                _read_exactly(tensor, offset, into)
-            elif not self._read_directly(tensor.fd, offset, into):
-                _read_exactly(tensor, offset, into)
-                if tensor.fd in self._shows_pages:
-                    os.posix_fadvise(tensor.fd, offset, into.nbytes, os.POSIX_FADV_DONTNEED)
+            cached = self._is_cached(piece)
+            data = None if cached else self._read_directly(piece, self._own.buffer)
+            self.uses_disk = data is not None
+            if data is not None:
+                into[:] = data
+                return
+            _read_exactly(tensor, piece.offset, into)
+            if not cached and tensor.fd in self._shows_pages:
+                os.posix_fadvise(tensor.fd, piece.offset, piece.nbytes, os.POSIX_FADV_DONTNEED)
         except OSError as error:
             raise ModelError(
                 f"Reading {tensor.name} from {tensor.path} failed: {error.strerror}. "
                 "Check the disk, and try again."
             ) from error
 
-    def _read_directly(self, fd: int, offset: int, into: NDArray[np.uint8]) -> bool:
-        """False if the file system cannot, or if the read came back short."""
-        direct = self._direct[fd]
-        if direct is None or fd in self._refuses_direct:
-            return False
-        if not hasattr(self._own, "buffer"):
-            pages = mmap.mmap(-1, _PIECE_BYTES + _BLOCK_BYTES, flags=mmap.MAP_PRIVATE)
-            self._own.buffer = np.frombuffer(pages, np.uint8)
-        skipped = offset % _BLOCK_BYTES
-        end = skipped + into.nbytes
-        blocks = self._own.buffer[: round_up(end, _BLOCK_BYTES)]
+    def _is_cached(self, piece: _Piece) -> bool:
+        tensor = piece.tensor
+        return tensor.fd in self._shows_pages and _is_cached(tensor, piece.start, piece.nbytes)
+
+    def _read_directly(self, piece: _Piece, buffer: Bytes) -> Bytes | None:
+        """The piece, within `buffer`. None if the file system cannot, or the read is short."""
+        fd = piece.tensor.fd
+        if (direct := self._direct[fd]) is None or fd in self._refuses_direct:
+            return None
+        skipped = piece.offset % _BLOCK_BYTES
+        end = skipped + piece.nbytes
+        blocks = buffer[: round_up(end, _BLOCK_BYTES)]
         try:
-            count = os.preadv(direct, [blocks.data], offset - skipped)
+            count = os.preadv(direct, [blocks.data], piece.offset - skipped)
         except OSError as error:
             if error.errno != errno.EINVAL:
                 raise
             self._refuses_direct.add(fd)
-            return False
-        into[:] = blocks[skipped:end]
-        return count >= end
+            return None
+        return blocks[skipped:end] if count >= end else None
+
+
+def _pieces(layer: ExpertLayer, expert: int) -> Iterator[_Piece]:
+    places = zip(layer.tensors, layer.layout.offsets, layer.matrix_bytes, strict=True)
+    for tensor, place, nbytes in places:
+        start = expert * tensor.data.strides[0]
+        for done in range(0, nbytes, _PIECE_BYTES):
+            yield _Piece(tensor, start + done, min(_PIECE_BYTES, nbytes - done), place + done)
+
+
+def _new_buffer() -> Bytes:
+    pages = mmap.mmap(-1, _PIECE_BYTES + _BLOCK_BYTES, flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def finish(reads: Reads) -> None:
@@ -125,7 +202,7 @@ def _is_cached(tensor: Tensor, start: int, nbytes: int) -> bool:
     return _mincore(address - skipped, skipped + nbytes, pages) != 0 or 0 not in pages.raw
 
 
-def _read_exactly(tensor: Tensor, offset: int, into: NDArray[np.uint8]) -> None:
+def _read_exactly(tensor: Tensor, offset: int, into: Bytes) -> None:
     done = 0
     while done < into.nbytes:
         count = os.preadv(tensor.fd, [into[done:].data], offset + done)

@@ -1,7 +1,7 @@
 """Where a model's experts live, as the layer that computes with them sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,9 @@ from ds4run.launch.queue import Queue
 from ds4run.launch.routing import Route
 from ds4run.progress import Progress
 
+Guess = Callable[[], Route | None]
+"""Queues a guess at the experts that a token will choose in the next layer."""
+
 
 @dataclass(frozen=True)
 class Token:
@@ -23,6 +26,16 @@ class Token:
     route: Route
     residual: Array
     scale: float
+    guess: Guess | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Many tokens' work: a row of `products` for each pair, of its expert at its row of `x`."""
+
+    x: Array
+    route: Route
+    products: Array
 
 
 class ExpertStore(ABC):
@@ -40,13 +53,13 @@ class ExpertStore(ABC):
         ids: Array,
         experts: range,
         counters: Array,
-        token: Token | None = None,
+        work: Token | Batch | None = None,
     ) -> Iterator[tuple[str, Array]]:
         """Brings in those of `experts` that `ids` names. They stay until the next lease.
 
         Yields a table as each part of them becomes usable, with that part's name. What the caller
-        queues for one part overlaps the arrival of the next. Given the `token` that chose them, a
-        store may add some experts' share to its residual by itself, and list those in no table.
+        queues for one part overlaps the arrival of the next. Given the `work` that they are for, a
+        store may do some experts' share of it by itself, and list those in no table.
         """
 
     @abstractmethod
@@ -110,7 +123,7 @@ class ResidentExperts(ExpertStore):
         ids: Array,
         experts: range,
         counters: Array,
-        token: Token | None = None,
+        work: Token | Batch | None = None,
     ) -> Iterator[tuple[str, Array]]:
         yield "full", self.leased(layer)
 
@@ -122,6 +135,23 @@ class ResidentExperts(ExpertStore):
 
     def close(self) -> None:
         pass
+
+
+class RehearsedExperts(ResidentExperts):
+    """Takes as much scratch in a rehearsal as any store can."""
+
+    def lease(
+        self,
+        queue: Queue,
+        layer: ExpertLayer,
+        ids: Array,
+        experts: range,
+        counters: Array,
+        work: Token | Batch | None = None,
+    ) -> Iterator[tuple[str, Array]]:
+        yield "full", self.leased(layer)
+        if isinstance(work, Token) and work.guess:
+            work.guess()
 
 
 def _upload(backend: Backend, layer: ExpertLayer) -> NDArray[np.uint64]:

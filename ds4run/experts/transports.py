@@ -43,6 +43,17 @@ class Transport(ABC):
         queue.on_host(partial(self._finish, layer, pool))
         queue.mark_fetch(ends=True)
 
+    def foresee(self, queue: Queue, layer: ExpertLayer, ids: Array, slot_of: Array) -> None:
+        """Has the disk start on the first few of `ids` that only the file holds."""
+
+        def step() -> None:
+            if self.reader.uses_disk:
+                likely, slots = ids.read(self._backend)[0].tolist(), slot_of.read(self._backend)
+                absent = [each for each in likely if slots[each] < 0]
+                self.reader.foresee(layer, self._only_in_file(layer, absent))
+
+        queue.on_host(step)
+
     def gather(
         self,
         queue: Queue,
@@ -69,6 +80,9 @@ class Transport(ABC):
 
     def close(self) -> None:
         self.reader.close()
+
+    def _only_in_file(self, layer: ExpertLayer, experts: list[int]) -> list[int]:
+        return experts
 
     @abstractmethod
     def _start(self, layer: ExpertLayer, wanted: list[Fetch], pool: cache.Pool) -> None: ...
@@ -160,6 +174,11 @@ class ThroughHost(Transport):
         if self.pinned:
             self.pinned.close()
         super().close()
+
+    def _only_in_file(self, layer: ExpertLayer, experts: list[int]) -> list[int]:
+        if self.pinned and layer.index in self.pinned.done:
+            return []
+        return [each for each in experts if not self._pool_of[layer.index].holds(layer, each)]
 
     def _start(self, layer: ExpertLayer, wanted: list[Fetch], pool: cache.Pool) -> None:
         if self.pinned and (pinned := self.pinned.done.get(layer.index)) and pinned.in_slots:

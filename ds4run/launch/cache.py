@@ -76,6 +76,8 @@ def admit(
     split: Split | None = None,
     came_ahead: bool = False,
     portions: int = 1,
+    left: Array | None = None,
+    guess: Array | None = None,
 ) -> None:
     """Gives slots to the routed experts among `experts`. `warming` is (keep, gain).
 
@@ -96,6 +98,8 @@ def admit(
         pool=pool.slots,
         shares=split.shares.expect(pairs) if split else None,
         declined=split.declined.expect(1 + pairs) if split else None,
+        left=left and left.expect(count),
+        guess=guess and guess.expect(3),
         counters=counters.expect(2),
         slot_bytes=slot_bytes,
         expert_bytes=layout.nbytes,
@@ -111,6 +115,38 @@ def admit(
         gain=warming[1],
         came_ahead=came_ahead,
         portions=portions,
+    )
+
+
+def admit_guess(
+    queue: Queue,
+    ledger: Ledger,
+    pool: Pool,
+    layout: SlotLayout,
+    layer: int,
+    ids: Array,
+    counters: Array,
+    guess: Array,
+) -> None:
+    """Gives a slot to the first of `ids` that is absent, while the layer before is in use."""
+    count = len(ledger.routed)
+    if layer == 0:
+        raise ValueError("the first layer has none before it")
+    queue.launch(
+        instance("admit_guess"),
+        (1, 1),
+        ids=ids,
+        heat=ledger.heat,
+        slot_of=ledger.slot_of,
+        owner=pool.owner,
+        routed=ledger.routed,
+        guess=guess.expect(3),
+        counters=counters.expect(2),
+        expert_bytes=layout.nbytes,
+        top_k=ids.size,
+        experts=count,
+        layer_start=layer * count,
+        slots=len(pool.owner),
     )
 
 

@@ -24,26 +24,31 @@ OUTLINE void matvec(const MatvecArgs& a, Pool& pool, DotRows<Row> dot) {
     });
 }
 
+// A task takes its rows for all neighbouring pairs of one expert, so that it reads them once.
 template <class Row, int MATRICES>
 OUTLINE void expert_matvec(const ExpertMatvecArgs& a, Pool& pool, DotRows<Row> dot) {
     const int count = a.list ? *a.count : a.pairs;
     if (count == 0) return;
     const int grain = task_rows(pool, a.rows, count);
     const int blocks = ceil_div(a.rows, grain);
+    const auto pair_at = [&](int index) { return a.list ? a.list[index] : index; };
     pool.for_each(count * blocks, [&](int task, u8*) {
-        const int pair = a.list ? a.list[task / blocks] : task / blocks;
-        const u64* addresses = a.table + 3 * a.ids[pair] + a.matrix;
-        if (addresses[0] == 0) return;
+        const int first = task / blocks, expert = a.ids[pair_at(first)];
+        const u64* addresses = a.table + 3 * expert + a.matrix;
+        if (addresses[0] == 0 || (first > 0 && a.ids[pair_at(first - 1)] == expert)) return;
         const int begin = task % blocks * grain;
         const int rows = lesser(grain, a.rows - begin);
-        const Row x = Row::at(a.x, a.columns, pair / a.pairs_per_input);
-        float sums[MATRICES][MAX_TASK_ROWS];
-        for (int m = 0; m < MATRICES; m++) {
-            dot(reinterpret_cast<const u8*>(addresses[m]), begin, rows, x, a.columns, sums[m]);
-        }
-        for (int i = 0; i < rows; i++) {
-            const i64 at = i64(pair) * a.rows + begin + i;
-            a.out[at] = expert_result<MATRICES>(a, at, sums[0][i], sums[MATRICES - 1][i]);
+        for (int index = first; index < count && a.ids[pair_at(index)] == expert; index++) {
+            const int pair = pair_at(index);
+            const Row x = Row::at(a.x, a.columns, pair / a.pairs_per_input);
+            float sums[MATRICES][MAX_TASK_ROWS];
+            for (int m = 0; m < MATRICES; m++) {
+                dot(reinterpret_cast<const u8*>(addresses[m]), begin, rows, x, a.columns, sums[m]);
+            }
+            for (int i = 0; i < rows; i++) {
+                const i64 at = i64(pair) * a.rows + begin + i;
+                a.out[at] = expert_result<MATRICES>(a, at, sums[0][i], sums[MATRICES - 1][i]);
+            }
         }
     });
 }

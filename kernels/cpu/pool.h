@@ -103,21 +103,15 @@ private:
     // `loop` is read only after a claim, which keeps that loop from ending.
     void work(u8* own_scratch) {
         int finished = 0;
-        int left = __atomic_load_n(&unclaimed, __ATOMIC_RELAXED);
-        while (left > 0) {
-            if (!__atomic_compare_exchange_n(&unclaimed, &left, left - 1, true, __ATOMIC_ACQUIRE,
-                                             __ATOMIC_RELAXED)) {
-                continue;
-            }
+        for (int left; (left = __atomic_fetch_sub(&unclaimed, 1, __ATOMIC_ACQUIRE)) > 0;) {
             loop.call(loop.body, loop.tasks - left, own_scratch);
             finished++;
-            left = __atomic_load_n(&unclaimed, __ATOMIC_RELAXED);
         }
         if (finished) __atomic_fetch_sub(&unfinished, finished, __ATOMIC_RELEASE);
     }
 
     bool idle() const {
-        return !__atomic_load_n(&unclaimed, __ATOMIC_SEQ_CST) &&
+        return __atomic_load_n(&unclaimed, __ATOMIC_SEQ_CST) <= 0 &&
                !__atomic_load_n(&closing, __ATOMIC_SEQ_CST);
     }
 
@@ -151,7 +145,7 @@ private:
     int sleepers;
     bool closing;
     alignas(64) Loop loop;
-    int unclaimed;
+    int unclaimed;  // falls below zero, by the claims that came too late
     alignas(64) int unfinished;
 };
 

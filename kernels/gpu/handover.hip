@@ -1,14 +1,18 @@
 // The GPU's side of the experts that the CPU computes. kernels/cpu/handover.h has the other.
 #pragma once
 
+INLINE void copy_row(float* to, const float* from, int columns) {
+    _Pragma("unroll 4") for (int i = 4 * thread_index(); i < columns; i += 4 * THREADS) {
+        Quad::load_from(from + i).store_to(to + i);
+    }
+}
+
 // Grid: one block.
 INLINE void hand_over(const HandOverArgs& a) {
     const int count = a.declined[0];
     if (thread_index() == 0) *a.started = clock_ticks();
     if (count == 0) return;
-    _Pragma("unroll 4") for (int i = 4 * thread_index(); i < a.columns; i += 4 * THREADS) {
-        Quad::load_from(a.x + i).store_to(a.posted_x + i);
-    }
+    copy_row(a.posted_x, a.x, a.columns);
     if (thread_index() < count) {
         const int expert = a.declined[1 + thread_index()];
         float weight = 0.0f;  // a hash table may list an expert twice
@@ -66,4 +70,70 @@ INLINE void take_back(const TakeBackArgs& a) {
         const int entry = 3 * a.declined[1 + thread_index() / 3] + thread_index() % 3;
         a.missing[entry] = a.routed[entry] = a.sources[entry];
     }
+}
+
+// Reading the weights counts for one pair. From 8 pairs on they are unpacked once, into panels.
+INLINE int cpu_work(int pairs) { return SINGLE_PAIR_WORK / 2 * (1 + lesser(pairs, 8)) + pairs - 1; }
+
+// Grid: one block. Each missing expert adds up itself and those that would go to the CPU before it.
+INLINE void divide_misses(const DivideMissesArgs& a) {
+    SHARED int counts[MAX_EXPERTS];  // of the missing experts alone
+    SHARED bool is_left[MAX_EXPERTS];
+    count_ids(a.ids, a.pairs, counts, a.experts, 0);
+    int misses = 0;
+    for (int e = thread_index(); e < a.experts; e += THREADS) {
+        if (a.slot_of[e] >= 0) counts[e] = 0;
+        misses += counts[e] > 0;
+    }
+    misses = reduce_block<Sum>(misses);
+
+    int left_experts = 0, left_work = 0;
+    for (int e = thread_index(); e < a.experts; e += THREADS) {
+        const int own = counts[e];
+        int experts = 0, pairs = 0, work = 0;
+        for (int other = 0; other < a.experts; other++) {
+            const int count = counts[other];
+            if (count == 0 || count > own || (count == own && other > e)) continue;
+            experts++;
+            pairs += count;
+            work += cpu_work(count);
+        }
+        is_left[e] = own > 0 && pairs <= a.most_pairs && work <= a.rate * (misses - experts);
+        a.left[e] = is_left[e];
+        left_experts += is_left[e];
+        left_work += is_left[e] ? cpu_work(own) : 0;
+    }
+    left_experts = reduce_block<Sum>(left_experts);
+    left_work = reduce_block<Sum>(left_work);
+
+    int listed = 0;
+    for (int first = 0; first < a.pairs; first += THREADS) {
+        const int pair = first + thread_index(), expert = a.ids[lesser(pair, a.pairs - 1)];
+        const bool leaves = pair < a.pairs && is_left[expert];
+        const Scan scan = scan_block(leaves);
+        if (leaves) {
+            a.listed[1 + listed + scan.before] = pair;
+            a.posted_ids[listed + scan.before] = expert;
+        }
+        listed += scan.total;
+    }
+    if (thread_index() > 0) return;
+    a.listed[0] = a.posted_totals[0] = listed;
+    a.posted_totals[1] = left_experts;
+    a.posted_totals[2] = left_work;
+    a.posted_totals[3] = misses - left_experts;
+    *a.started = clock_ticks();
+}
+
+// Grid: as many rows as can be listed.
+INLINE void post_inputs(const PostInputsArgs& a) {
+    if (block_x() >= a.listed[0]) return;
+    const int token = a.listed[1 + block_x()] / a.top_k;
+    copy_row(a.posted + i64(block_x()) * a.columns, a.x + i64(token) * a.columns, a.columns);
+}
+
+// Grid: the listed rows.
+INLINE void place_answers(const PlaceAnswersArgs& a) {
+    float* row = a.products + i64(a.listed[1 + block_x()]) * a.columns;
+    copy_row(row, a.answer + i64(block_x()) * a.columns, a.columns);
 }

@@ -17,6 +17,8 @@ struct AdmitArgs {
     int* fetches;       // a count, then (expert, slot) for each missing expert
     const int* shares;  // optional, GPU: [pairs]; of 1, 2... misses, how many the CPU takes
     int* declined;      // optional, GPU: a count, then those experts, which get no slot
+    const int* left;    // optional, GPU: [experts]; nonzero for a batch's misses that the CPU takes
+    const int* guess;   // optional, GPU: what admit_guess took in for this layer, which may yet arrive
     u64* counters;      // running totals: pairs that missed, bytes fetched
     i64 slot_bytes;     // of the pool
     i64 expert_bytes;
@@ -34,6 +36,23 @@ struct AdmitArgs {
     int portions;    // the fetches are dealt out to so many, in turn
 };
 
+// Gives a slot to the first of `ids` that is absent. They are a guess at one token's experts, made
+// a layer early, so the experts of the layer before are still in use.
+struct AdmitGuessArgs {
+    const int* ids;  // [top_k]
+    const u32* heat;
+    int* slot_of;
+    int* owner;
+    const u64* routed;  // of the layer before
+    int* guess;         // as `fetches`, with a count of 0 or 1
+    u64* counters;
+    i64 expert_bytes;
+    int top_k;
+    int experts;
+    int layer_start;
+    int slots;
+};
+
 struct GatherArgs {
     const int* fetches;
     const u64* sources;  // an expert table, of host memory
@@ -45,48 +64,6 @@ struct GatherArgs {
     int portion;  // the one to copy, of those that `admit` dealt the fetches to
     int portions;
     int blocks;  // GPU: the size of the grid
-};
-
-// Gives one token's declined experts to the CPU. A *request* is a serial number above the index of
-// a program, which is `first_program` + the number of experts - 1.
-constexpr int PROGRAM_BITS = 16;
-
-struct HandOverArgs {
-    const int* declined;
-    const int* ids;        // [top_k]
-    const float* weights;  // [top_k]
-    const float* x;        // [columns]
-    u32* request;          // the latest
-    u64* started;          // the clock
-    u32* posted;           // the request; this and the next three are in host memory
-    int* posted_ids;
-    float* posted_weights;
-    float* posted_x;
-    int top_k;
-    int columns;
-    int first_program;
-};
-
-// Adds the CPU's answer to `residual`. If that is late, the experts are entered in the tables where
-// they lie in host memory, for the GPU to compute, and `shares` is cleared.
-struct TakeBackArgs {
-    const int* declined;
-    const int* fetches;
-    const u32* request;
-    const u64* started;
-    const u64* sources;
-    u64* missing;
-    u64* routed;
-    int* shares;
-    float* residual;
-    u64* totals;          // bytes fetched, the ticks that they took, late answers
-    const u32* answered;  // this and the next are in host memory
-    const float* answer;  // [columns]
-    i64 expert_bytes;
-    i64 patience;  // in ticks
-    int top_k;
-    int columns;
-    float scale;
 };
 
 // Adds the clock ticks since the previous mark to one stage's total.

@@ -8,7 +8,7 @@ from gguf import GGMLQuantizationType as Q
 
 import ds4run
 from ds4run.backends.cpu import CpuBackend
-from ds4run.experts import assistant
+from ds4run.experts import assistant, batch_assistant, cache
 from ds4run.experts.balance import Balance, shares
 from tests.engine.test_models import FLOAT_ERROR
 from tests.support.families import clear_case, write_gguf
@@ -28,12 +28,15 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def gpu(device, monkeypatch):
-    """However small the experts and slow the CPU, it takes all misses but one."""
+    """However small the experts and slow the CPU, it takes all the misses that it may."""
     if device == "cpu":
         pytest.skip("the CPU has no link to share with")
     monkeypatch.setattr(assistant, "LEAST_EXPERT_BYTES", 0)
     monkeypatch.setattr(assistant, "_PATIENCE_SECONDS", 5)
-    monkeypatch.setattr(assistant, "shares", lambda top_k, ratio: list(range(top_k)))
+    monkeypatch.setattr(assistant, "_AWAKE_SECONDS", 60)
+    monkeypatch.setattr(assistant, "shares", lambda top_k, ratio: list(range(1, top_k + 1)))
+    monkeypatch.setattr(batch_assistant, "WORTH", 1e9)
+    monkeypatch.setattr(cache, "LEAST_GUESSED_BYTES", 0)
     return device
 
 
@@ -49,6 +52,17 @@ def test_the_cpu_changes_logits_only_by_rounding(model, gpu, pin_file):
     assert row_errors(actual, expected).max() < FLOAT_ERROR
     assert stats.cpu_bytes > 20 * 3 * 64 * 64 * 4
     assert stats.expert_hits + stats.expert_misses == resident.expert_hits
+
+
+@pytest.mark.parametrize("tokens", [9, 20], ids=["at once", "in portions"])
+def test_the_cpu_takes_a_share_of_a_short_prompt(model, gpu, tokens):
+    with ds4run.Session(model, device=gpu) as session:
+        expected = session.eval(IDS[:tokens], all_logits=True)
+    with ds4run.Session(model, device=gpu, threads=2, expert_cache="40%") as session:
+        actual, stats = session.eval(IDS[:tokens], all_logits=True), session.stats
+    assert row_errors(actual, expected).max() < FLOAT_ERROR
+    assert stats.fetched_bytes == 3 * (3 * 64 * 64 * 4), "the link brings one expert of each layer"
+    assert stats.cpu_bytes > 4 * stats.fetched_bytes
 
 
 def test_deterministic_gives_the_cpu_nothing(model, gpu):
@@ -69,7 +83,7 @@ def test_the_gpu_computes_what_the_cpu_never_answers(model, gpu, monkeypatch, ca
 @pytest.mark.parametrize("family", ["gpt-oss-truncated", "qwen3.6"])
 def test_with_biases_and_with_a_shared_expert(gpu, family, tmp_path):
     (ids, expected), path = clear_case(family, 36), write_gguf(family, tmp_path / "m.gguf")
-    with ds4run.Session(path, device=gpu, threads=1, expert_cache="30%") as session:
+    with ds4run.Session(path, device=gpu, threads=1, expert_cache="50%") as session:
         actual = logits_in_chunks(session, ids[:16], CHUNKS)
         assert session.stats.cpu_bytes > 0
     assert row_errors(actual, expected[:16]).max() < FLOAT_ERROR
@@ -81,8 +95,8 @@ def test_with_biases_and_with_a_shared_expert(gpu, family, tmp_path):
         (0.05, [0] * 6),
         (0.35, [0, 0, 0, 1, 1, 1]),
         (1.1, [0, 1, 1, 2, 2, 3]),
-        (1.4, [0, 1, 2, 2, 3, 3]),
-        (50, [0, 1, 2, 3, 4, 5]),
+        (1.4, [1, 1, 2, 2, 3, 3]),
+        (50, [1, 2, 3, 4, 5, 6]),
     ],
 )
 def test_shares_make_both_sides_end_together(ratio, expected):

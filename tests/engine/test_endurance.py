@@ -15,6 +15,7 @@ from gguf import GGMLQuantizationType as Q
 
 import ds4run
 from ds4run.backends import host
+from ds4run.experts import cache, reader
 from tests.support.running import random_ids
 from tests.support.tiny_models import write_random_model
 
@@ -70,7 +71,9 @@ def held():
 
 
 @pytest.mark.parametrize("tokens", [300, pytest.param(20_000, marks=pytest.mark.thorough)])
-def test_no_wrong_logit_and_no_growth(device, tokens, tmp_path):
+def test_no_wrong_logit_and_no_growth(device, tokens, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "LEAST_GUESSED_BYTES", 0)
+    monkeypatch.setattr(reader, "_is_cached", lambda *piece: False)
     sizes = {"dim": 32, "heads": 1, "kv_heads": 1, "ffn": 32, "vocab": VOCABULARY, "experts": 16}
     model = write_random_model(tmp_path / "m.gguf", "qwen3moe", formats=Q.Q8_0, **sizes)
     failures, rng = Counter(), random.Random(0)

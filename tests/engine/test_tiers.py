@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Q
 import ds4run
 from ds4run.backends import host
 from ds4run.backends.gpu import GpuBackend
-from ds4run.experts import host_tier, reader
+from ds4run.experts import cache, host_tier, reader
 from ds4run.launch.cache import PORTIONS
 from ds4run.modelfile import ModelFile
 from tests.support.running import logits_in_chunks, random_ids
@@ -175,6 +175,36 @@ def test_experts_from_the_disk_stay_out_of_the_page_cache(tmp_path, direct, monk
         assert bool(direct_reads) == (direct == "works")
         if direct == "works":
             assert cached_share_of_experts(path) < 0.5
+
+
+def test_guessed_experts_are_gathered_ahead_and_change_no_logit(model, gpu, monkeypatch):
+    monkeypatch.setattr(cache, "LEAST_GUESSED_BYTES", 0)
+    with ds4run.Session(model, device=gpu, expert_cache="20%") as session:
+        session.eval(IDS[:17])
+        before = session.stats
+        actual = [session.eval([token]) for token in IDS[17:20]]
+        spent = session.stats - before
+    np.testing.assert_array_equal(actual, resident_logits(model, gpu)[17:20])
+    guesses = 3 * 2
+    wasted = spent.fetched_bytes // EXPERT_BYTES - spent.expert_misses
+    assert 0 < wasted < guesses
+
+
+def test_guessed_experts_are_read_ahead_from_the_disk(model, device, monkeypatch):
+    expected, take, taken = resident_logits(model, device), reader.ExpertReader._take, []
+
+    def watched(self, piece, early, slot):
+        taken.append(early.result() is not None)
+        take(self, piece, early, slot)
+
+    monkeypatch.setattr(cache, "LEAST_GUESSED_BYTES", 0)
+    monkeypatch.setattr(reader, "_is_cached", lambda *piece: False)
+    monkeypatch.setattr(reader.ExpertReader, "_take", watched)
+    with ds4run.Session(model, device=device, expert_cache="15%", host_cache="20%") as session:
+        np.testing.assert_array_equal(logits_in_chunks(session, IDS, CHUNKS), expected)
+        stats = session.stats
+    assert stats.file_bytes <= stats.fetched_bytes, "a wrong guess was counted"
+    assert any(taken)
 
 
 @pytest.mark.parametrize("host_cache", ["auto", "60%"])

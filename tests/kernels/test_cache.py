@@ -5,6 +5,7 @@ import pytest
 
 from ds4run.experts.policy import PolicyModel, warming
 from ds4run.launch import cache
+from ds4run.launch.batch_exchange import MOST_PAIRS, BatchExchange
 from ds4run.launch.handover import Exchange
 from ds4run.launch.memory import Array
 from ds4run.launch.routing import Route
@@ -113,6 +114,97 @@ def test_admit_declines_the_coldest_misses(gpu_rig):
         assert [expert for expert, _ in listed(rig, ledger)] == fetched
         assert set(np.flatnonzero(rig.get(ledger.routed)[:, 0])) == set(ids) - set(declined)
     assert rig.get(counters).tolist() == [6, 4 * LAYOUT.nbytes]
+
+
+def test_the_link_keeps_a_miss_unless_it_has_brought_a_guess(gpu_rig):
+    rig, experts = gpu_rig, 8
+    split = cache.Split(rig.put(np.int32([1, 2])), rig.memory.take((3,), np.int32))
+    for guessed, declined in ((0, 1), (1, 2)):
+        place = *empty_cache(rig, experts, slots=6), LAYOUT, 1
+        counters, guess = rig.put(np.zeros(2, np.uint64)), rig.put(np.int32([guessed, 7, 0]))
+        ids = rig.put(np.int32([[2, 3]]))
+        cache.admit(
+            rig.queue, *place, ids, range(experts), warming(1), counters, split, guess=guess
+        )
+        assert rig.get(split.declined)[0] == declined
+
+
+@pytest.mark.parametrize("right", [True, False], ids=["right", "wrong"])
+def test_a_guess_takes_the_coldest_slot_that_is_not_in_use(gpu_rig, right):
+    rig, experts = gpu_rig, 300
+    ledger, pool = empty_cache(rig, experts, slots=5)
+    counters, guess = rig.put(np.zeros(2, np.uint64)), rig.memory.take((3,), np.int32)
+
+    def admit(layer, ids, **options):
+        place, chosen = (ledger, pool, LAYOUT, layer), rig.put(np.int32([ids]))
+        cache.admit(rig.queue, *place, chosen, range(experts), warming(1), counters, **options)
+
+    def admit_guess(ids):
+        likely = rig.put(np.int32([ids]))
+        cache.admit_guess(rig.queue, ledger, pool, LAYOUT, 1, likely, counters, guess)
+        return rig.get(guess).tolist()
+
+    admit(1, [290])
+    admit(2, [0, 0, 0, 1, 1])
+    admit(0, [4, 299])
+    assert admit_guess([290])[0] == 0
+    before = rig.get(counters)
+    assert admit_guess([290, 7, 3]) == [1, 7, 2]
+    assert rig.get(pool.owner).tolist() == [590, 600, 307, 4, 299]
+    assert rig.get(ledger.slot_of)[[1, 2], [7, 1]].tolist() == [2, -1]
+
+    admit(1, [290, 7] if right else [290], guess=guess)
+    assert listed(rig, ledger) == []
+    assert np.flatnonzero(rig.get(ledger.resident)[:, 0]).tolist() == [290]
+    assert np.flatnonzero(rig.get(ledger.missing)[:, 0]).tolist() == [7] * right
+    assert (rig.get(counters) - before).tolist() == [right, LAYOUT.nbytes]
+
+
+def test_a_guess_is_dropped_when_every_slot_is_in_use(gpu_rig):
+    rig, (ledger, pool) = gpu_rig, empty_cache(gpu_rig, 8, slots=2)
+    counters, guess = rig.put(np.zeros(2, np.uint64)), rig.memory.take((3,), np.int32)
+    ids = rig.put(np.int32([[1, 2]]))
+    cache.admit(rig.queue, ledger, pool, LAYOUT, 0, ids, range(8), warming(1), counters)
+    cache.admit_guess(rig.queue, ledger, pool, LAYOUT, 1, ids, counters, guess)
+    assert (rig.get(guess)[0], rig.get(pool.owner).tolist()) == (0, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("rate", "left"),
+    [(0.1, []), (0.3, [5]), (1.0, [0, 5]), (2.0, [0, 5, 261]), (1e6, [0, 2, 5, 261])],
+)
+def test_the_cpu_gets_a_batchs_least_used_misses(gpu_rig, rate, left):
+    rig, experts, columns = gpu_rig, 270, 1032
+    pairs = {5: 1, 0: 2, 261: 2, 2: 9, 7: MOST_PAIRS - 13, 8: 1, 3: MOST_PAIRS + 2}
+    ids = rig.rng.permutation(np.repeat(*np.int32(list(pairs.items())).T)).reshape(-1, 4)
+    ledger, pool = empty_cache(rig, experts, slots=experts)
+    place, counters = (ledger, pool, LAYOUT, 0), rig.put(np.zeros(2, np.uint64))
+    cache.admit(rig.queue, *place, rig.put(np.int32([[8]])), range(experts), warming(1), counters)
+
+    exchange, x = BatchExchange(rig.backend, experts, columns), rig.normal(len(ids), columns)
+    exchange.divide(rig.queue, rig.put(ids), ledger.slot_of.view((experts,)), rate)
+    exchange.post_inputs(rig.queue, rig.put(x), top_k=4)
+    rates, mailbox = warming(len(ids)), exchange.on_host
+    cache.admit(
+        rig.queue, *place, rig.put(ids), range(experts), rates, counters, left=exchange.left
+    )
+    assert {expert for expert, _ in listed(rig, ledger)} == pairs.keys() - {8, *left}
+    assert rig.get(counters)[0] == ids.size
+
+    (taken,), division = np.nonzero(np.isin(ids.ravel(), left)), exchange.division
+    assert (division.cpu_pairs, division.cpu_experts) == (len(taken), len(left))
+    assert division.link_experts == 6 - len(left)
+    np.testing.assert_array_equal(mailbox.ids.host_view()[: len(taken), 0], ids.flat[taken])
+    np.testing.assert_array_equal(mailbox.x.host_view()[: len(taken)], x[taken // 4])
+    if left:
+        expected, answer = (
+            np.zeros((ids.size, columns), np.float32),
+            rig.normal(len(taken), columns),
+        )
+        products = rig.put(expected)
+        expected[taken] = mailbox.answer.host_view()[: len(taken)] = answer
+        exchange.place_answers(rig.queue, len(taken), products)
+        np.testing.assert_array_equal(rig.get(products), expected)
 
 
 @pytest.mark.parametrize("answered", [True, False], ids=["in time", "late"])

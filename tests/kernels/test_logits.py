@@ -1,7 +1,15 @@
 import numpy as np
 import pytest
 
-from ds4run.launch.logits import penalize, read_leaders, summarize
+from ds4run.launch.logits import (
+    NOT_A_NUMBER,
+    PAST_THE_LEADERS,
+    Cuts,
+    draw,
+    penalize,
+    read_leaders,
+    summarize,
+)
 from ds4run.launch.profile import Profile
 
 
@@ -31,6 +39,40 @@ def test_leaders_stop_where_a_crowded_group_may_hide_one(rig):
     logits = rig.normal(2000)
     logits[::128] = 100 - np.arange(16)
     assert leaders_of(rig, logits).ids.tolist() == [0, 128, 256, 384, 512]
+
+
+def drawn(rig, logits, cuts, chance):
+    return rig.get(draw(rig.queue, rig.put(logits), 1.0, cuts, chance)).item()
+
+
+@pytest.mark.parametrize("vocabulary", [4, 700, 5000])
+def test_draw(rig, vocabulary):
+    logits, ids = np.full(vocabulary, -np.inf, np.float32), [3, vocabulary - 2, 0, 1]
+    logits[ids] = np.log([0.4, 0.3, 0.2, 0.1])
+    for cuts, chance, place in (
+        (Cuts(1), 0.99, 0),
+        (Cuts(0, min_p=0.01), 0.39, 0),
+        (Cuts(4), 0.41, 1),
+        (Cuts(4), 1.0, 3),
+        (Cuts(3), 0.99, 2),
+        (Cuts(0, top_p=0.65), 0.99, 1),
+        (Cuts(0, min_p=0.45), 0.8, 2),
+    ):
+        assert drawn(rig, logits, cuts, chance) == ids[place], (cuts, chance)
+
+
+def test_a_draw_that_the_leaders_cannot_settle(rig):
+    logits = 0.1 * rig.normal(5000)
+    assert drawn(rig, logits, Cuts(0), 0.9) == drawn(rig, logits, Cuts(900), 0) == PAST_THE_LEADERS
+    assert drawn(rig, logits, Cuts(0), 1e-5) == logits.argmax()
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_draw_from_damaged_logits(rig, bad):
+    logits = rig.normal(1000)
+    logits[77] = bad
+    assert drawn(rig, logits, Cuts(1), 0) == NOT_A_NUMBER
+    assert drawn(rig, np.full(1000, -bad, np.float32), Cuts(40), 0.5) == NOT_A_NUMBER
 
 
 def test_penalize(rig):
