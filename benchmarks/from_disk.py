@@ -11,7 +11,6 @@ import click
 
 import ds4run
 from ds4run.backends import host
-from ds4run.sizes import format_bytes
 from ds4run.synthetic import workload
 
 THREADS, PIECE_BYTES, PIECES = 16, 1 << 20, 256
@@ -19,12 +18,15 @@ PROMPT = 32
 
 
 def disk_rate(path):
-    """Bytes a second of direct reads at random places, with many in flight."""
+    """Bytes a second of direct reads at random places, with many in flight.
+
+    They are new places each time, because a cache below the system may still hold the last.
+    """
     fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
-    def read(seed):
-        buffer, rng = mmap.mmap(-1, PIECE_BYTES), random.Random(seed)
-        places = rng.choices(range(path.stat().st_size // PIECE_BYTES), k=PIECES)
+    def read(_):
+        buffer = mmap.mmap(-1, PIECE_BYTES)
+        places = random.choices(range(path.stat().st_size // PIECE_BYTES), k=PIECES)
         return sum(os.preadv(fd, [buffer], place * PIECE_BYTES) for place in places)
 
     started = time.perf_counter()
@@ -32,6 +34,10 @@ def disk_rate(path):
         nbytes = sum(threads.map(read, range(THREADS)))
     os.close(fd)
     return nbytes / (time.perf_counter() - started)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 @click.command(help=__doc__)
@@ -45,8 +51,13 @@ def main(model, device, expert_cache, host_cache, steps):
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     rates = [disk_rate(model)]
+    held = {}  # when each job of loading began
+
+    def progress(job, done, total):
+        held.setdefault(job, resident_bytes())
+
     with ds4run.Session(
-        model, device, PROMPT + steps, expert_cache, host_cache=host_cache
+        model, device, PROMPT + steps, expert_cache, host_cache=host_cache, progress=progress
     ) as session:
         session.engine._runtime.prepare_to_measure(lambda *progress: None)
         ids = workload(PROMPT + steps, session.tokenizer.vocab_size).tolist()
@@ -55,13 +66,18 @@ def main(model, device, expert_cache, host_cache, steps):
         for token in ids[PROMPT:]:
             session.eval([token])
         stats, plan = session.stats - before, session.engine.plan
+    peak = host.peak_memory()
     rates.append(disk_rate(model))
 
     used, disk = stats.file_bytes / stats.decode_seconds, sum(rates) / 2
     print(f"{steps / stats.decode_seconds:.1f} tokens/s, {stats.hit_rate:.0%} hits")
     print(f"decoding read {used / 1e9:.2f} GB/s, {used / disk:.0%} of the disk's")
     print(f"the disk gave {rates[0] / 1e9:.2f} GB/s before and {rates[1] / 1e9:.2f} after")
-    print(f"peak RAM {format_bytes(host.peak_memory())}; planned {plan}")
+    # A GPU's dense weights pass through the file's map, whose pages count until they are reclaimed.
+    planned = plan.host_cache + plan.read_buffers + (plan.total if device == "cpu" else plan.dense)
+    start = held["Loading weights"]
+    print(f"RAM was {start >> 20} MiB before the weights, and rose by {(peak - start) >> 20} MiB")
+    print(f"the plan has {planned >> 20} MiB of RAM: {plan}")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from ds4run.engine.options import Options
 from ds4run.engine.passes import Passes, SequenceMemory
 from ds4run.engine.sampling import sampling_scratch
 from ds4run.errors import DeviceError, InputError
+from ds4run.experts import reader
 from ds4run.experts.pools import PoolPlan, minimum_bytes, plan_pools
 from ds4run.experts.store import RehearsedExperts
 from ds4run.experts.tensors import ExpertLayer
@@ -59,6 +60,7 @@ class MemoryPlan:
     placement: Placement  # where the experts that are not on the device come from
     host_cache: int = 0  # pinned for experts, on the way to a GPU
     pins_file: bool = False  # whether that is the file's own pages
+    read_buffers: int = 0  # of host memory, through which missing experts are read from the file
 
     @property
     def total(self) -> int:
@@ -150,13 +152,14 @@ def draw_up(file: ModelFile, options: Options, backend: Backend) -> Blueprint:
         placement=placement,
         host_cache=sum(pool.nbytes for pool in host_pools) + all_experts * (placement == "host"),
         pins_file=pins_file,
+        read_buffers=reader.buffer_bytes(layers) if pools else 0,
     )
     if plan.total > usable:
         raise DeviceError(
             f"The model does not fit {limit}. It needs {plan}. "
             "Lower --context, --batch-size or --expert-cache, or free some memory."
         )
-    on_host = plan.host_cache + plan.total * backend.traits.shares_host_memory
+    on_host = plan.host_cache + plan.read_buffers + plan.total * backend.traits.shares_host_memory
     on_host -= all_experts * (pins_file and _is_in_memory(layers))
     spare = max(host.available_memory() - on_host, 0)
     kernels = list(rehearsal.kernels)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ds4run.launch.batch_exchange import MOST_PAIRS, BatchExchange, Division
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue, Rehearsal
 from ds4run.launch.routing import Route
+from ds4run.launch.signatures import constant
 
 
 class BatchAssistant:
@@ -42,11 +44,13 @@ class BatchAssistant:
         self._turn = 0
         self._last = Division(0, 0, 0.0, 0)
         self._last_seconds = 0.0  # of the CPU
-        scratch = Arena()
+        tuning = replace(cpu.traits.tuning, hot_rows=constant("CPU_PANEL_PAIRS"))
+        traits, scratch = replace(cpu.traits, tuning=tuning), Arena()
         for layer in layers:
-            self._compute(Queue(Rehearsal(cpu.traits), scratch, precise), layer, MOST_PAIRS)
+            self._compute(Queue(Rehearsal(traits), scratch, precise), layer, MOST_PAIRS)
         scratch.allocate(cpu)
         self._queue = Queue(cpu, scratch, precise)
+        self._queue.traits = traits
 
     def divide(self, queue: Queue, batch: Batch, slot_of: Array) -> Array:
         """Returns which experts are left to the CPU. `slot_of` is the layer's row of the ledger."""

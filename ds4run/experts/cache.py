@@ -176,17 +176,17 @@ class ExpertCache(ExpertStore):
         split = assistant.split if assistant else None
         guess = self._guesses[layer.index % 2] if self._guessed is layer else None
         self._admit(queue, layer, ids, experts, counters, split=split, guess=guess)
-        self._start_fetch(queue, layer)
-        if assistant and token:
+        if assistant and token:  # an exchange is quickest while the link is idle
             assistant.hand_over(queue, layer, token)
+        self._start_fetch(queue, layer)
         yield "resident", ledger.resident
         self._guessed = self._guess_next(queue, layer, token, counters) if token else None
         self._transport.finish(queue, layer, self._pool_of[layer.index])
+        if assistant and token and sources:
+            assistant.take_back(queue, layer, token, ledger, sources)
         if following := self._guessed:  # the link would idle until that layer is routed
             guess, pool = self._guesses[following.index % 2], self._pool_of[following.index]
             self._transport.gather(queue, following, guess, pool, 0, 1)
-        if assistant and token and sources:
-            assistant.take_back(queue, layer, token, ledger, sources)
         queue.mark("finish_missing")
         yield "missing", ledger.portion(0)
 

@@ -6,7 +6,7 @@ import mmap
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -23,9 +23,10 @@ Reads = list[Future[None]]
 Bytes = NDArray[np.uint8]
 
 _THREADS = 16  # a disk needs this many requests in flight to reach its rate
-_PIECE_BYTES = 1 << 20  # so that one piece is copied while the next is still on the disk
+_PIECE_BYTES = 2 << 20  # so that one piece is copied while the next is still on the disk
 _BLOCK_BYTES = max(4096, mmap.PAGESIZE)  # direct reads start and end on multiples of this
 
+GATE = 0
 FORESEEN = 1  # experts of a layer that are read on a guess
 
 _mincore = ctypes.CDLL(None).mincore
@@ -66,6 +67,7 @@ class ExpertReader:
         # One layer's are still being copied when the next one's start.
         self._foresights = [_Foresight() for _ in range(2 * FORESEEN)]
         self._oldest_foresights = cycle(self._foresights)
+        self._latest: Reads = []  # those of the latest expert that was asked for
         self._threads = ThreadPoolExecutor(_THREADS, "ds4run-reader")
         self._own = threading.local()
         descriptors = {tensor.fd for layer in layers for tensor in layer.tensors}
@@ -82,7 +84,8 @@ class ExpertReader:
                 copies = [submit(self._take, piece, read, slot) for piece, read in early]
                 seen.expert, seen.copies = (-1, -1), copies
                 return copies
-        return [submit(self._read, piece, slot) for piece in pieces]
+        self._latest = [submit(self._read, piece, slot) for piece in pieces]
+        return self._latest
 
     def foresee(self, layer: ExpertLayer, experts: Sequence[int]) -> None:
         """Reads the first few from the disk, in case that `start` asks for them soon."""
@@ -93,7 +96,7 @@ class ExpertReader:
             seen.expert, seen.copies = (-1, -1), []
             seen.buffers += [_new_buffer() for _ in pieces[len(seen.buffers) :]]
             seen.pieces = [
-                self._threads.submit(self._read_early, *each)
+                self._threads.submit(self._read_early, *each, self._latest)
                 for each in zip(pieces, seen.buffers, strict=False)
             ]
             seen.expert = layer.index, expert
@@ -102,6 +105,7 @@ class ExpertReader:
         """Drops the reads that have not begun, and returns when no other writes any longer."""
         self._threads.shutdown(cancel_futures=True)
         self._threads = ThreadPoolExecutor(_THREADS, "ds4run-reader")
+        self._latest = []
         for seen in self._foresights:
             seen.expert, seen.pieces, seen.copies = (-1, -1), [], []
 
@@ -111,8 +115,11 @@ class ExpertReader:
             if (fd := self._direct.popitem()[1]) is not None:
                 os.close(fd)
 
-    def _read_early(self, piece: _Piece, buffer: Bytes) -> Bytes | None:
+    def _read_early(self, piece: _Piece, buffer: Bytes, asked: Reads) -> Bytes | None:
         """None leaves it to `_read`, which also reports any error."""
+        if asked and GATE is not None:
+            with suppress(CancelledError):
+                asked[GATE].exception()
         with suppress(OSError):
             return None if self._is_cached(piece) else self._read_directly(piece, buffer)
         return None
@@ -163,6 +170,14 @@ class ExpertReader:
             self._refuses_direct.add(fd)
             return None
         return blocks[skipped:end] if count >= end else None
+
+
+def buffer_bytes(layers: Sequence[ExpertLayer]) -> int:
+    """The most memory that a reader's buffers take."""
+    experts = [list(_pieces(layer, 0)) for layer in layers]
+    largest = max(piece.nbytes for pieces in experts for piece in pieces)
+    buffers = _THREADS + 2 * FORESEEN * max(map(len, experts))
+    return buffers * (round_up(largest, _BLOCK_BYTES) + _BLOCK_BYTES)
 
 
 def _pieces(layer: ExpertLayer, expert: int) -> Iterator[_Piece]:

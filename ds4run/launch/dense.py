@@ -52,7 +52,8 @@ def _pieces(weights: ExpertFormat, columns: int) -> int:
 def _dense_lanes(queue: Queue, weights: Matrix, token_groups: int) -> int:
     """Few rows, such as a router's, take wider teams, which would otherwise leave the card idle."""
     lanes = team_lanes(queue, weights.format, weights.columns)
-    widest = min(BLOCK_THREADS, _pieces(weights.format, weights.columns))
+    least_pieces = max(queue.traits.tuning.lane_pieces // 2, 1)
+    widest = min(BLOCK_THREADS, _pieces(weights.format, weights.columns) // least_pieces)
     while 32 <= lanes <= widest // 2 and token_groups * weights.rows * lanes < _BUSY_LANES:
         lanes *= 2
     return lanes

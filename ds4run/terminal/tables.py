@@ -98,6 +98,8 @@ def print_inspection(found: Inspection) -> None:
         }
         if plan.host_cache:
             parts["Experts pinned on the host"] = plan.host_cache
+        if plan.read_buffers:
+            parts["Read buffers on the host"] = plan.read_buffers
         sizes = [(part, format_bytes(nbytes)) for part, nbytes in parts.items()]
         _print_table((f"Memory on {plan.device}", "Size"), sizes)
 

@@ -4,8 +4,9 @@
 constexpr int MAX_TASK_ROWS = 256;
 
 // Tasks are long runs of memory, which read fastest, yet enough for threads to finish together.
+// On 15 Xeon cores, one expert is read a fifth faster with 3 tasks a thread than with 8.
 INLINE int task_rows(const Pool& pool, int rows, int jobs) {
-    constexpr int TASKS_PER_THREAD = 8;
+    constexpr int TASKS_PER_THREAD = 3;
     const int fair_share = ceil_div(rows, ceil_div(TASKS_PER_THREAD * pool.size(), jobs));
     return lesser(MAX_TASK_ROWS, greater(fair_share, 16));
 }

@@ -116,10 +116,9 @@ INLINE void admit_guess(const AdmitGuessArgs& a) {
     a.counters[1] += a.expert_bytes;
 }
 
-// Grid: `blocks`. The link has a long latency, so each thread keeps several reads in flight.
+// Grid: `blocks`. Each thread has one read in flight.
 INLINE void gather(const GatherArgs& a) {
-    constexpr int AHEAD = 4;
-    constexpr int BLOCK_BYTES = 16 * THREADS * AHEAD;
+    constexpr int BLOCK_BYTES = 16 * THREADS;
     const int chunks = int((a.expert_bytes + BLOCK_BYTES - 1) / BLOCK_BYTES);
     const int jobs = ceil_div(a.fetches[0] - a.portion, a.portions) * chunks;
     for (int job = block_x(); job < jobs; job += a.blocks) {
@@ -128,16 +127,8 @@ INLINE void gather(const GatherArgs& a) {
         const u64 gate = matrices[GATE];
         const u64 up = matrices[UP] - a.up_offset, down = matrices[DOWN] - a.down_offset;
         u8* to = a.pool + fetch[1] * a.slot_bytes;
-        const i64 first = i64(job % chunks) * BLOCK_BYTES + 16 * thread_index();
-        Words<4> pieces[AHEAD];
-        UNROLL for (int i = 0; i < AHEAD; i++) {
-            const i64 at = first + 16 * THREADS * i;
-            const u64 from = at >= a.down_offset ? down : at >= a.up_offset ? up : gate;
-            if (at < a.expert_bytes) pieces[i] = load<4, 16>(reinterpret_cast<u8*>(from + at));
-        }
-        UNROLL for (int i = 0; i < AHEAD; i++) {
-            const i64 at = first + 16 * THREADS * i;
-            if (at < a.expert_bytes) store(to + at, pieces[i]);
-        }
+        const i64 at = i64(job % chunks) * BLOCK_BYTES + 16 * thread_index();
+        const u64 from = at >= a.down_offset ? down : at >= a.up_offset ? up : gate;
+        if (at < a.expert_bytes) store(to + at, load<4, 16>(reinterpret_cast<u8*>(from + at)));
     }
 }

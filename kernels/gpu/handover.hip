@@ -72,8 +72,8 @@ INLINE void take_back(const TakeBackArgs& a) {
     }
 }
 
-// Reading the weights counts for one pair. From 8 pairs on they are unpacked once, into panels.
-INLINE int cpu_work(int pairs) { return SINGLE_PAIR_WORK / 2 * (1 + lesser(pairs, 8)) + pairs - 1; }
+// Reading an expert costs about as much as a pair's dot products. A panel's pairs cost little.
+INLINE int cpu_work(int pairs) { return SINGLE_PAIR_WORK - 1 + lesser(pairs, CPU_PANEL_PAIRS); }
 
 // Grid: one block. Each missing expert adds up itself and those that would go to the CPU before it.
 INLINE void divide_misses(const DivideMissesArgs& a) {

@@ -15,7 +15,8 @@ struct Q8Row {
     RunTerms* terms;
 
     INLINE_METHOD static Q8Row at(const void* rows, int columns, int index) {
-        i8* codes = static_cast<i8*>(const_cast<void*>(rows)) + i64(index) * (columns + columns / 2);
+        i8* codes =
+            static_cast<i8*>(const_cast<void*>(rows)) + i64(index) * (columns + columns / 2);
         return {codes, reinterpret_cast<RunTerms*>(codes + columns)};
     }
 };
