@@ -46,7 +46,8 @@ def resident_bytes():
 @click.option("--expert-cache", default="auto", show_default=True)
 @click.option("--host-cache", default="25%", show_default=True)
 @click.option("--steps", default=128, show_default=True)
-def main(model, device, expert_cache, host_cache, steps):
+@click.option("--text", type=click.File(), help="In place of the benchmarks' own tokens.")
+def main(model, device, expert_cache, host_cache, steps, text):
     with model.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -61,17 +62,21 @@ def main(model, device, expert_cache, host_cache, steps):
     ) as session:
         session.engine._runtime.prepare_to_measure(lambda *progress: None)
         ids = workload(PROMPT + steps, session.tokenizer.vocab_size).tolist()
+        if text:
+            ids = session.tokenizer.encode(text.read())[: len(ids)]
         session.eval(ids[:PROMPT])
         before = session.stats
         for token in ids[PROMPT:]:
             session.eval([token])
         stats, plan = session.stats - before, session.engine.plan
+        reader = session.engine._runtime._store._transport.reader
     peak = host.peak_memory()
     rates.append(disk_rate(model))
 
     used, disk = stats.file_bytes / stats.decode_seconds, sum(rates) / 2
-    print(f"{steps / stats.decode_seconds:.1f} tokens/s, {stats.hit_rate:.0%} hits")
-    print(f"decoding read {used / 1e9:.2f} GB/s, {used / disk:.0%} of the disk's")
+    print(f"{stats.decode_tokens / stats.decode_seconds:.1f} tokens/s, {stats.hit_rate:.0%} hits")
+    print(f"{reader.right_guesses / max(reader.guesses, 1):.0%} of the guesses were right")
+    print(f"decoding read and used {used / 1e9:.2f} GB/s, {used / disk:.0%} of the disk's")
     print(f"the disk gave {rates[0] / 1e9:.2f} GB/s before and {rates[1] / 1e9:.2f} after")
     # A GPU's dense weights pass through the file's map, whose pages count until they are reclaimed.
     planned = plan.host_cache + plan.read_buffers + (plan.total if device == "cpu" else plan.dense)

@@ -1,9 +1,8 @@
-"""The expert cache: a policy that runs on the device, and a transport that moves the bytes."""
+"""The expert cache: when a layer's misses are admitted, fetched, or left to the CPU."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +12,14 @@ from ds4run.errors import DeviceError
 from ds4run.experts.assistant import Assistant
 from ds4run.experts.batch_assistant import BatchAssistant
 from ds4run.experts.hot_set import HotSet
-from ds4run.experts.policy import FULL_HEAT, warming
+from ds4run.experts.policy import FULL_HEAT
 from ds4run.experts.pools import PoolPlan
+from ds4run.experts.slots import Slots
 from ds4run.experts.store import Batch, ExpertStore, Token
 from ds4run.experts.tensors import ExpertLayer
 from ds4run.experts.transports import Transport
 from ds4run.launch import cache
-from ds4run.launch.memory import Arena, Array
+from ds4run.launch.memory import Array
 from ds4run.launch.queue import Queue
 
 AHEAD_PAIRS = 24  # for each expert of a layer, from which a batch is taken to need them all
@@ -52,31 +52,12 @@ class ExpertCache(ExpertStore):
         self._passes = 0
         self._backend = backend
         self._layers = layers
-        self._plans = pools
         self._transport = transport
-        experts = layers[0].shape.count
-        arena = Arena()
-        self._ledger = cache.Ledger(
-            heat=arena.take((len(layers), experts), np.uint32),
-            slot_of=arena.take((len(layers), experts), np.int32),
-            resident=arena.take((experts, 3), np.uint64),
-            missing=arena.take((cache.PORTIONS * experts, 3), np.uint64),
-            routed=arena.take((experts, 3), np.uint64),
-            fetches=arena.take((1 + 2 * experts,), np.int32),
-        )
-        # Layers alternate, since one's guess is made while the last one's may still be gathered.
-        self._guesses = [arena.take((3,), np.int32) for _ in range(2)]
-        self._pools: list[cache.Pool] = []
-        self._pool_of: dict[int, cache.Pool] = {}
-        for plan in pools:
-            slots = arena.take((plan.slots, plan.slot_bytes), np.uint8)
-            self._pools.append(cache.Pool(slots, owner=arena.take((plan.slots,), np.int32)))
-            self._pool_of |= dict.fromkeys(plan.layers, self._pools[-1])
-        arena.allocate(backend)
-        self._empty()
+        self._slots = Slots(backend, layers, pools)
+        self._ledger = self._slots.ledger
 
     def capacity(self, layer: ExpertLayer) -> int:
-        return min(layer.shape.count, len(self._pool_of[layer.index].slots))
+        return min(layer.shape.count, len(self._slots.pool(layer).slots))
 
     def lease(
         self,
@@ -99,7 +80,7 @@ class ExpertCache(ExpertStore):
         elif helper and batch:
             yield from self._lease_beside_cpu(queue, layer, counters, portions, helper, batch)
         elif gathered and portions > 1 and not isinstance(work, Token):
-            self._admit(queue, layer, ids, experts, counters, portions=portions)
+            self._slots.admit(queue, layer, ids, experts, counters, portions=portions)
             yield from self._gather_in_portions(queue, layer, portions)
         else:
             token = work if isinstance(work, Token) else None
@@ -113,7 +94,7 @@ class ExpertCache(ExpertStore):
         self._transport.settle()
         self._backend.synchronize()
         self._coming = self._guessed = None
-        self._empty()
+        self._slots.empty()
 
     @property
     def gathers(self) -> bool:
@@ -138,12 +119,7 @@ class ExpertCache(ExpertStore):
         """Fills an empty cache with the hot set's best, and keeps that set up to date."""
         self.hot_set, counts = hot_set, hot_set.saved
         deadline = time.monotonic() + _SEEDING_SECONDS
-        chosen = np.zeros(counts.shape, bool)
-        for plan in self._plans:
-            own = np.zeros_like(counts)
-            own[list(plan.layers)] = counts[list(plan.layers)]
-            best = np.argsort(own, axis=None, kind="stable")[-plan.slots :]
-            chosen.flat[best[own.flat[best] > 0]] = True
+        chosen = self._slots.most_used(counts)
         for layer in self._layers:
             if chosen[layer.index].any() and time.monotonic() < deadline:
                 self._fetch(queue, layer, np.flatnonzero(chosen[layer.index]))
@@ -174,18 +150,18 @@ class ExpertCache(ExpertStore):
         ledger, sources = self._ledger, self._transport.gathered.get(layer.index)
         assistant = self.assistant if token and sources else None
         split = assistant.split if assistant else None
-        guess = self._guesses[layer.index % 2] if self._guessed is layer else None
-        self._admit(queue, layer, ids, experts, counters, split=split, guess=guess)
+        guess = self._slots.guess(layer) if self._guessed is layer else None
+        self._slots.admit(queue, layer, ids, experts, counters, split=split, guess=guess)
         if assistant and token:  # an exchange is quickest while the link is idle
             assistant.hand_over(queue, layer, token)
         self._start_fetch(queue, layer)
         yield "resident", ledger.resident
         self._guessed = self._guess_next(queue, layer, token, counters) if token else None
-        self._transport.finish(queue, layer, self._pool_of[layer.index])
+        self._transport.finish(queue, layer, self._slots.pool(layer))
         if assistant and token and sources:
             assistant.take_back(queue, layer, token, ledger, sources)
         if following := self._guessed:  # the link would idle until that layer is routed
-            guess, pool = self._guesses[following.index % 2], self._pool_of[following.index]
+            guess, pool = self._slots.guess(following), self._slots.pool(following)
             self._transport.gather(queue, following, guess, pool, 0, 1)
         queue.mark("finish_missing")
         yield "missing", ledger.portion(0)
@@ -196,25 +172,18 @@ class ExpertCache(ExpertStore):
         """Prepares for the next layer's likely misses. Returns it if one is to be gathered."""
         if layer is self._layers[-1] or layer.layout.nbytes < LEAST_GUESSED_BYTES:
             return None
-        index, ledger = layer.index + 1, self._ledger
-        following, pool = self._layers[index], self._pool_of[index]
-        gathered = index in self._transport.gathered
-        if gathered and self._cached_share > _MOST_CACHED_TO_GUESS:
+        following = self._layers[layer.index + 1]
+        gathered = following.index in self._transport.gathered
+        if gathered and self._slots.share > _MOST_CACHED_TO_GUESS:
             return None
         if not (route := token.guess and token.guess()):
             return None
         if gathered:
-            own, guess = _layer_row(counters, index), self._guesses[index % 2]
-            cache.admit_guess(queue, ledger, pool, following.layout, index, route.ids, own, guess)
+            self._slots.admit_guess(queue, following, route.ids, counters)
+        else:
+            self._transport.foresee(queue, following, route.ids, self._slots.slot_of(following))
         queue.mark("guess")
-        if not gathered:
-            self._transport.foresee(queue, following, route.ids, _layer_row(ledger.slot_of, index))
         return following if gathered else None
-
-    @property
-    def _cached_share(self) -> float:
-        experts = sum(layer.shape.count for layer in self._layers)
-        return sum(plan.slots for plan in self._plans) / experts
 
     def _lease_beside_cpu(
         self,
@@ -226,9 +195,9 @@ class ExpertCache(ExpertStore):
         batch: Batch,
     ) -> Iterator[tuple[str, Array]]:
         """All of the GPU's work is queued first, and the CPU then computes while that runs."""
-        left = helper.divide(queue, batch, _layer_row(self._ledger.slot_of, layer.index))
-        experts = range(layer.shape.count)
-        self._admit(queue, layer, batch.route.ids, experts, counters, portions=portions, left=left)
+        left = helper.divide(queue, batch, self._slots.slot_of(layer))
+        ids, experts = batch.route.ids, range(layer.shape.count)
+        self._slots.admit(queue, layer, ids, experts, counters, portions=portions, left=left)
         for done, usable in enumerate(self._gather_in_portions(queue, layer, portions)):
             if done == 0:
                 helper.hand_over(queue, batch)
@@ -242,7 +211,7 @@ class ExpertCache(ExpertStore):
         self, queue: Queue, layer: ExpertLayer, portions: int
     ) -> Iterator[tuple[str, Array]]:
         """Each portion of the misses arrives while the one before is computed."""
-        ledger, pool = self._ledger, self._pool_of[layer.index]
+        ledger, pool = self._ledger, self._slots.pool(layer)
         usable = "resident", ledger.resident
         for portion in range(portions):
             self._transport.gather(queue, layer, ledger.fetches, pool, portion, portions)
@@ -264,35 +233,21 @@ class ExpertCache(ExpertStore):
         experts = range(layer.shape.count)
         if came_ahead:
             self._finish_fetch(queue, layer)
-        self._admit(queue, layer, ids, experts, counters, came_ahead=came_ahead)
+        self._slots.admit(queue, layer, ids, experts, counters, came_ahead=came_ahead)
         if not came_ahead:
             self._start_fetch(queue, layer)
             self._finish_fetch(queue, layer)
         if following:
-            self._admit(queue, following, None, experts, counters)
+            self._slots.admit(queue, following, None, experts, counters)
             self._start_fetch(queue, following)
             self._coming = following
 
     def _start_fetch(self, queue: Queue, layer: ExpertLayer) -> None:
-        self._transport.start(queue, layer, self._ledger.fetches, self._pool_of[layer.index])
+        self._transport.start(queue, layer, self._ledger.fetches, self._slots.pool(layer))
 
     def _finish_fetch(self, queue: Queue, layer: ExpertLayer) -> None:
-        self._transport.finish(queue, layer, self._pool_of[layer.index])
+        self._transport.finish(queue, layer, self._slots.pool(layer))
         queue.mark("finish_missing")
-
-    def _admit(
-        self,
-        queue: Queue,
-        layer: ExpertLayer,
-        ids: Array | None,
-        experts: range,
-        counters: Array,
-        **options: Any,
-    ) -> None:
-        index, rates = layer.index, warming(1 if ids is None else len(ids))
-        place = self._ledger, self._pool_of[index], layer.layout, index
-        cache.admit(queue, *place, ids, experts, rates, _layer_row(counters, index), **options)
-        queue.mark("admit")
 
     def _to_fetch_ahead(
         self, layer: ExpertLayer, ids: Array, beside_cpu: bool
@@ -303,9 +258,7 @@ class ExpertCache(ExpertStore):
         if ids.size < least_pairs * count or layer is self._layers[-1]:
             return None
         following = self._layers[layer.index + 1]
-        own, next_pool = self._pool_of[layer.index], self._pool_of[following.index]
-        least = 2 * count if next_pool is own else count
-        return following if min(len(own.slots), len(next_pool.slots)) >= least else None
+        return following if self._slots.hold_both(layer, following) else None
 
     def _fetch(self, queue: Queue, layer: ExpertLayer, experts: NDArray[np.intp]) -> None:
         """Leases these experts for no sequence."""
@@ -313,19 +266,5 @@ class ExpertCache(ExpertStore):
             ids = queue.scratch.take((1, len(experts)), np.int32)
             ids.write(self._backend, experts[None])
             counters = queue.scratch.take((len(self._layers), 2), np.uint64)
-            self._fill(counters, 0)  # `admit` adds to them, and a sanitizer would see the read
+            counters.write(self._backend, np.zeros(counters.shape))  # which `admit` adds to
             list(self.lease(queue, layer, ids, range(layer.shape.count), counters))
-
-    def _empty(self) -> None:
-        self._fill(self._ledger.heat, 0)
-        self._fill(self._ledger.fetches, 0)
-        self._fill(self._ledger.slot_of, -1)
-        for pool in self._pools:
-            self._fill(pool.owner, -1)
-
-    def _fill(self, array: Array, value: int) -> None:
-        array.write(self._backend, np.full(array.shape, value, array.dtype))
-
-
-def _layer_row(array: Array, layer: int) -> Array:
-    return array.rows(layer, layer + 1).view(array.shape[1:])

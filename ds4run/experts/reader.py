@@ -63,6 +63,7 @@ class ExpertReader:
 
     def __init__(self, layers: Iterable[ExpertLayer]) -> None:
         self.read_bytes = 0  # of the experts that were asked for
+        self.guesses = self.right_guesses = 0
         self.uses_disk = False  # whether the latest read was a direct one
         # One layer's are still being copied when the next one's start.
         self._foresights = [_Foresight() for _ in range(2 * FORESEEN)]
@@ -83,6 +84,7 @@ class ExpertReader:
                 early = zip(pieces, seen.pieces, strict=True)
                 copies = [submit(self._take, piece, read, slot) for piece, read in early]
                 seen.expert, seen.copies = (-1, -1), copies
+                self.right_guesses += 1
                 return copies
         self._latest = [submit(self._read, piece, slot) for piece in pieces]
         return self._latest
@@ -100,6 +102,7 @@ class ExpertReader:
                 for each in zip(pieces, seen.buffers, strict=False)
             ]
             seen.expert = layer.index, expert
+            self.guesses += 1
 
     def abandon(self) -> None:
         """Drops the reads that have not begun, and returns when no other writes any longer."""

@@ -9,8 +9,8 @@ from ds4run.backends.instances import instance
 from ds4run.launch.memory import Array
 from ds4run.launch.queue import Queue
 
-# Each has 4 KiB in flight, and an H100 reaches its link's rate from 128 KiB. More only makes a queue,
-# behind which every other kernel waits: with 768 KiB, Qwen3 decodes a sixth slower.
+# Each has 4 KiB in flight, and an H100 reaches its link's rate from 128 KiB. More only makes a
+# queue, behind which every other kernel waits: with 768 KiB, Qwen3 decodes a sixth slower.
 _GATHER_BLOCKS = 40
 
 PORTIONS = 4  # in which a batch's misses may arrive. Only the last is computed with the link idle

@@ -18,10 +18,9 @@ struct AdmitArgs {
     const int* shares;  // optional, GPU: [pairs]; of 1, 2... misses, how many the CPU takes
     int* declined;      // optional, GPU: a count, then those experts, which get no slot
     const int* left;    // optional, GPU: [experts]; nonzero for a batch's misses that the CPU takes
-    const int*
-        guess;       // optional, GPU: what admit_guess took in for this layer, which may yet arrive
-    u64* counters;   // running totals: pairs that missed, bytes fetched
-    i64 slot_bytes;  // of the pool
+    const int* guess;   // optional, GPU: admit_guess's for this layer, which may be on its way
+    u64* counters;      // running totals: pairs that missed, bytes fetched
+    i64 slot_bytes;     // of the pool
     i64 expert_bytes;
     i64 up_offset;  // within a slot
     i64 down_offset;

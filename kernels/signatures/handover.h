@@ -46,8 +46,7 @@ struct TakeBackArgs {
 // The CPU's work on an expert, in a unit of which one with a single pair takes so many.
 constexpr int SINGLE_PAIR_WORK = 2;
 
-// From so many pairs on, panels beat dot products: 16 for Q4_K and 18 for IQ2_XXS, on 15 Xeon
-// cores.
+// From so many pairs on, panels beat dot products. On a Xeon: 16 for Q4_K, 18 for IQ2_XXS.
 constexpr int CPU_PANEL_PAIRS = 16;
 
 // Leaves to the CPU those of a batch's missing experts that have the fewest pairs: as many as it
