@@ -5,11 +5,11 @@ import errno
 import mmap
 import os
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,7 @@ Bytes = NDArray[np.uint8]
 _THREADS = 16  # a disk needs this many requests in flight to reach its rate
 _PIECE_BYTES = 2 << 20  # so that one piece is copied while the next is still on the disk
 _BLOCK_BYTES = max(4096, mmap.PAGESIZE)  # direct reads start and end on multiples of this
-
-GATE = 0
-FORESEEN = 1  # experts of a layer that are read on a guess
+_FORESIGHTS = 2  # one layer's is still being copied when the next one's starts
 
 _mincore = ctypes.CDLL(None).mincore
 _mincore.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p
@@ -49,7 +47,7 @@ class _Piece:
 class _Foresight:
     """An expert that is read before it is asked for, a piece to each buffer."""
 
-    expert: tuple[int, int] = (-1, -1)  # with its layer first
+    expert: tuple[int, int] | None = None  # with its layer first
     buffers: list[Bytes] = field(default_factory=list)
     pieces: list[Future[Bytes | None]] = field(default_factory=list)
     copies: Reads = field(default_factory=list)  # out of the buffers
@@ -65,10 +63,8 @@ class ExpertReader:
         self.read_bytes = 0  # of the experts that were asked for
         self.guesses = self.right_guesses = 0
         self.uses_disk = False  # whether the latest read was a direct one
-        # One layer's are still being copied when the next one's start.
-        self._foresights = [_Foresight() for _ in range(2 * FORESEEN)]
-        self._oldest_foresights = cycle(self._foresights)
-        self._latest: Reads = []  # those of the latest expert that was asked for
+        self._foresights = deque(_Foresight() for _ in range(_FORESIGHTS))  # the oldest first
+        self._latest: Future[None] | None = None  # of the reads that were asked for
         self._threads = ThreadPoolExecutor(_THREADS, "ds4run-reader")
         self._own = threading.local()
         descriptors = {tensor.fd for layer in layers for tensor in layer.tensors}
@@ -83,34 +79,35 @@ class ExpertReader:
             if seen.expert == (layer.index, expert):
                 early = zip(pieces, seen.pieces, strict=True)
                 copies = [submit(self._take, piece, read, slot) for piece, read in early]
-                seen.expert, seen.copies = (-1, -1), copies
+                seen.expert, seen.copies = None, copies
                 self.right_guesses += 1
                 return copies
-        self._latest = [submit(self._read, piece, slot) for piece in pieces]
-        return self._latest
+        reads = [submit(self._read, piece, slot) for piece in pieces]
+        self._latest = reads[-1]
+        return reads
 
-    def foresee(self, layer: ExpertLayer, experts: Sequence[int]) -> None:
-        """Reads the first few from the disk, in case that `start` asks for them soon."""
-        for expert, seen in zip(experts[:FORESEEN], self._oldest_foresights, strict=False):
-            wait(seen.pieces)
-            wait(seen.copies)
-            pieces = list(_pieces(layer, expert))
-            seen.expert, seen.copies = (-1, -1), []
-            seen.buffers += [_new_buffer() for _ in pieces[len(seen.buffers) :]]
-            seen.pieces = [
-                self._threads.submit(self._read_early, *each, self._latest)
-                for each in zip(pieces, seen.buffers, strict=False)
-            ]
-            seen.expert = layer.index, expert
-            self.guesses += 1
+    def foresee(self, layer: ExpertLayer, expert: int) -> None:
+        """Reads it from the disk once that is free, in case that `start` asks for it soon."""
+        seen, pieces = self._foresights[0], list(_pieces(layer, expert))
+        self._foresights.rotate(-1)
+        wait(seen.pieces)
+        wait(seen.copies)
+        seen.expert, seen.copies = None, []
+        seen.buffers += [_new_buffer() for _ in pieces[len(seen.buffers) :]]
+        seen.pieces = [
+            self._threads.submit(self._read_early, piece, buffer, self._latest)
+            for piece, buffer in zip(pieces, seen.buffers, strict=False)
+        ]
+        seen.expert = layer.index, expert
+        self.guesses += 1
 
     def abandon(self) -> None:
         """Drops the reads that have not begun, and returns when no other writes any longer."""
         self._threads.shutdown(cancel_futures=True)
         self._threads = ThreadPoolExecutor(_THREADS, "ds4run-reader")
-        self._latest = []
+        self._latest = None
         for seen in self._foresights:
-            seen.expert, seen.pieces, seen.copies = (-1, -1), [], []
+            seen.expert, seen.pieces, seen.copies = None, [], []
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -118,11 +115,10 @@ class ExpertReader:
             if (fd := self._direct.popitem()[1]) is not None:
                 os.close(fd)
 
-    def _read_early(self, piece: _Piece, buffer: Bytes, asked: Reads) -> Bytes | None:
+    def _read_early(self, piece: _Piece, buffer: Bytes, after: Future[None] | None) -> Bytes | None:
         """None leaves it to `_read`, which also reports any error."""
-        if asked and GATE is not None:
-            with suppress(CancelledError):
-                asked[GATE].exception()
+        if after:
+            after.exception()  # which waits, and raises only if the reads were abandoned
         with suppress(OSError):
             return None if self._is_cached(piece) else self._read_directly(piece, buffer)
         return None
@@ -179,7 +175,7 @@ def buffer_bytes(layers: Sequence[ExpertLayer]) -> int:
     """The most memory that a reader's buffers take."""
     experts = [list(_pieces(layer, 0)) for layer in layers]
     largest = max(piece.nbytes for pieces in experts for piece in pieces)
-    buffers = _THREADS + 2 * FORESEEN * max(map(len, experts))
+    buffers = _THREADS + _FORESIGHTS * max(map(len, experts))
     return buffers * (round_up(largest, _BLOCK_BYTES) + _BLOCK_BYTES)
 
 

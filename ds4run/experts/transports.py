@@ -44,13 +44,16 @@ class Transport(ABC):
         queue.mark_fetch(ends=True)
 
     def foresee(self, queue: Queue, layer: ExpertLayer, ids: Array, slot_of: Array) -> None:
-        """Has the disk start on the first few of `ids` that only the file holds."""
+        """Has the disk start on the first of `ids` that only the file holds."""
 
         def step() -> None:
-            if self.reader.uses_disk:
-                likely, slots = ids.read(self._backend)[0].tolist(), slot_of.read(self._backend)
-                absent = [each for each in likely if slots[each] < 0]
-                self.reader.foresee(layer, self._only_in_file(layer, absent))
+            if not self.reader.uses_disk:
+                return
+            slots = slot_of.read(self._backend)
+            for expert in ids.read(self._backend)[0].tolist():
+                if slots[expert] < 0 and not self._host_holds(layer, expert):
+                    self.reader.foresee(layer, expert)
+                    return
 
         queue.on_host(step)
 
@@ -81,8 +84,8 @@ class Transport(ABC):
     def close(self) -> None:
         self.reader.close()
 
-    def _only_in_file(self, layer: ExpertLayer, experts: list[int]) -> list[int]:
-        return experts
+    def _host_holds(self, layer: ExpertLayer, expert: int) -> bool:
+        return False
 
     @abstractmethod
     def _start(self, layer: ExpertLayer, wanted: list[Fetch], pool: cache.Pool) -> None: ...
@@ -175,10 +178,9 @@ class ThroughHost(Transport):
             self.pinned.close()
         super().close()
 
-    def _only_in_file(self, layer: ExpertLayer, experts: list[int]) -> list[int]:
-        if self.pinned and layer.index in self.pinned.done:
-            return []
-        return [each for each in experts if not self._pool_of[layer.index].holds(layer, each)]
+    def _host_holds(self, layer: ExpertLayer, expert: int) -> bool:
+        is_pinned = self.pinned is not None and layer.index in self.pinned.done
+        return is_pinned or self._pool_of[layer.index].holds(layer, expert)
 
     def _start(self, layer: ExpertLayer, wanted: list[Fetch], pool: cache.Pool) -> None:
         if self.pinned and (pinned := self.pinned.done.get(layer.index)) and pinned.in_slots:
