@@ -81,7 +81,8 @@ class Assistant:
     def for_batches(self) -> BatchAssistant | None:
         """None while the threads are still at a request that the GPU gave up on."""
         mailbox = self._exchange.on_host
-        return self._batches if mailbox.posted.host_view() == mailbox.answered.host_view() else None
+        is_idle = mailbox.posted.host_view() == mailbox.answered.host_view()
+        return self._batches if is_idle and self._failures < _TRIES else None
 
     def hand_over(self, queue: Queue, layer: ExpertLayer, token: Token) -> None:
         self._exchange.hand_over(queue, token.x, token.route, layer.index * self._top_k)
