@@ -10,6 +10,7 @@ import ds4run
 from ds4run.backends.cpu import CpuBackend
 from ds4run.experts import assistant, batch_assistant, cache
 from ds4run.experts.balance import Balance, shares
+from tests.engine.test_endurance import failing
 from tests.engine.test_models import FLOAT_ERROR
 from tests.support.families import clear_case, write_gguf
 from tests.support.running import logits_in_chunks, random_ids, row_errors
@@ -63,6 +64,19 @@ def test_the_cpu_takes_a_share_of_a_short_prompt(model, gpu, tokens):
     assert row_errors(actual, expected).max() < FLOAT_ERROR
     assert stats.fetched_bytes == 3 * (3 * 64 * 64 * 4), "the link brings one expert of each layer"
     assert stats.cpu_bytes > 4 * stats.fetched_bytes
+
+
+def test_a_prompt_that_is_interrupted_on_the_cpu_can_be_read_again(model, gpu):
+    with ds4run.Session(model, device=gpu) as session:
+        expected = session.eval(IDS, all_logits=True)
+    with ds4run.Session(model, device=gpu, threads=2, expert_cache="40%") as session:
+        with (
+            failing(CpuBackend, "launch", 9, KeyboardInterrupt()),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            session.eval(IDS)
+        assert session.tokens == ()
+        assert row_errors(session.eval(IDS, all_logits=True), expected).max() < FLOAT_ERROR
 
 
 def test_deterministic_gives_the_cpu_nothing(model, gpu):
