@@ -56,8 +56,9 @@ class Trace:
         title = {"name": self._backend.name}
         events = [{"name": "process_name", "ph": "M", "pid": 0, "args": title}]
         for phase, stage, start, end in self._events[:MAX_EVENTS]:
-            # Whole 64ths add up exactly, so no stage seems to overlap the next.
-            begins, ends = (round((t - origin) * microseconds * 64) / 64 for t in (start, end))
+            # Perfetto rounds both figures to nanoseconds, and drops a stage that then overlaps the
+            # one before. Eighths are whole nanoseconds, and add up exactly.
+            begins, ends = (round((t - origin) * microseconds * 8) / 8 for t in (start, end))
             span = {"ts": begins, "dur": ends - begins}
             events.append({"name": stage, "cat": phase, "ph": "X", "pid": 0, "tid": 0} | span)
         with atomic_path(path) as partial:

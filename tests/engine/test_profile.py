@@ -61,7 +61,8 @@ def test_a_trace_has_every_stage_in_order(device, tiny_model, monkeypatch, tmp_p
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
     assert Counter((span["cat"], span["name"]) for span in spans) == stats.stage_calls
-    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(spans))
+    nanoseconds = [(round(1000 * span["ts"]), round(1000 * span["dur"])) for span in spans]
+    assert all(start + length <= after for (start, length), (after, _) in pairwise(nanoseconds))
     decode = [span["name"] for span in spans if span["cat"] == "decode"]
     assert decode[:5] == ["dense", "attention", "dense", "route", "gate_full"]
 
