@@ -33,7 +33,8 @@ class Tuning:
     hot_rows: int = 8  # the pairs that put an expert on the hotlist
 
 
-CPU = Tuning(lane_pieces=2, attention_splits=4)
+# On Zen 3, short prompts of Qwen3 are 13-20% faster with 12 hot rows than with 8.
+CPU = Tuning(lane_pieces=2, attention_splits=4, hot_rows=12)
 
 # An H100 waits on latency, so it wants many short lanes. On AMD, a lane's fixed instructions would
 # outnumber those for two pieces: see `python -m benchmarks.amd_kernels`. That row is not timed.

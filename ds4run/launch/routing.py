@@ -13,7 +13,7 @@ from ds4run.launch.signatures import constant
 
 SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 
-HOT_ROWS = max(CHOICES["hot_rows"])  # so many pairs put an expert on the hotlist of any device
+HOT_ROWS = max(CHOICES["hot_rows"])  # so many pairs put an expert on the hotlist of any GPU
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,12 @@ def route(queue: Queue, logits: Array, router: Router, token_ids: Array | None =
     return chosen
 
 
-def sort_pairs(queue: Queue, ids: Array, experts: int, hotlist: bool = True) -> SortedPairs:
-    """Without `hotlist`, every expert is cold."""
+def sort_pairs(
+    queue: Queue, ids: Array, experts: int, hotlist: bool = True, hot_rows: int | None = None
+) -> SortedPairs:
+    """Without `hotlist`, every expert is cold. `hot_rows` replaces the tuning's."""
     pairs, tuning = ids.size, queue.traits.tuning
-    hot_rows = tuning.hot_rows if hotlist else pairs + 1
+    hot_rows = (hot_rows or tuning.hot_rows) if hotlist else pairs + 1
     tile_rows = tuning.block_tokens if queue.traits.gpu else pairs  # a CPU panel serves any number
     return _sort(queue, ids, experts, hot_rows, tile_rows)
 

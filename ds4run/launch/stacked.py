@@ -33,7 +33,10 @@ class FixedRoute:
     @staticmethod
     def of(queue: Queue, ids: Array) -> "FixedRoute":
         tokens, groups = ids.shape
-        return FixedRoute(ids, sort_pairs(queue, ids, groups) if tokens > FEW_TOKENS else None)
+        if tokens <= FEW_TOKENS:
+            return FixedRoute(ids, None)
+        hot_rows = min(queue.traits.tuning.hot_rows, tokens)  # so that every group is hot
+        return FixedRoute(ids, sort_pairs(queue, ids, groups, hot_rows=hot_rows))
 
 
 def grouped_linear(queue: Queue, x: Array, stack: Stack, route: FixedRoute, out: Array) -> None:
