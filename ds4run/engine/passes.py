@@ -89,7 +89,8 @@ class Passes:
     model: Decoder
     queue: Queue
     store: ExpertStore
-    inputs_address: int  # of the host block that `Inputs.write` fills
+    inputs: Inputs
+    inputs_address: int  # of the host block that `inputs.write` fills
 
     def forward(self, memory: SequenceMemory, tokens: int) -> Array:
         """Leaves the last token's logits in `memory`, and returns every token's final state."""
@@ -97,7 +98,7 @@ class Passes:
         if queue.profile:
             queue.profile.phase = "decode" if tokens == 1 else "prefill"
         queue.mark(None)
-        inputs = Inputs(self.model).upload(queue, self.inputs_address, tokens)
+        inputs = self.inputs.upload(queue, self.inputs_address, tokens)
         embeddings = Matrix(inputs["embeddings"], self.model.token_embd.type)
         experts = RoutedExperts(queue, self.store, memory.counters)
         if tokens > 1:

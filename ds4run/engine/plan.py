@@ -10,6 +10,7 @@ from ds4run.arch.weights import Weights
 from ds4run.backends import host
 from ds4run.backends.base import Backend, Traits
 from ds4run.backends.instances import Instance
+from ds4run.engine.inputs import Inputs
 from ds4run.engine.options import Options
 from ds4run.engine.passes import Passes, SequenceMemory
 from ds4run.engine.sampling import sampling_scratch
@@ -124,7 +125,8 @@ def draw_up(file: ModelFile, options: Options, backend: Backend) -> Blueprint:
     memory = SequenceMemory(model, context)
     rehearsal = Rehearsal(backend.traits)
     queue = Queue(rehearsal, Arena(), options.precise)
-    _rehearse(Passes(model, queue, RehearsedExperts(weights.expert_layers), 0), memory, batch_size)
+    passes = Passes(model, queue, RehearsedExperts(weights.expert_layers), Inputs(model), 0)
+    _rehearse(passes, memory, batch_size)
 
     kv_cache = options.sessions * memory.nbytes
     layers = weights.expert_layers

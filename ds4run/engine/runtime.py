@@ -70,7 +70,9 @@ class Runtime:
             self._store = self._load_experts(blueprint, progress, on_failure)
             on_failure.callback(self._store.close)
             self._start_assistant()
-            self._passes = Passes(self.model, self.queue, self._store, self._inputs.address)
+            self._passes = Passes(
+                self.model, self.queue, self._store, self._packer, self._inputs.address
+            )
             if backend.traits.gpu:
                 self._check_replay()
             if isinstance(self._store, ExpertCache):

@@ -66,9 +66,9 @@ class BatchAssistant:
 
     def take_back(self, queue: Queue, layer: ExpertLayer, batch: Batch) -> None:
         self._await_inputs()
-        if self._turn:  # by now the device has timed the link's part of the last turn
-            link = self._last.link_experts, self._exchange.link_seconds(self._turn - 1)
-            self._balance.note(link, (self._last.cpu_work, self._last_seconds), late=False)
+        # By now the device has timed the link's part of the last turn.
+        link = self._last.link_experts, self._exchange.link_seconds(self._turn - 1)
+        self._balance.note(link, (self._last.cpu_work, self._last_seconds), late=False)
         division, started = self._exchange.division, time.perf_counter()
         if division.cpu_pairs:
             self._compute(self._queue, self._layers[layer.index], division.cpu_pairs)

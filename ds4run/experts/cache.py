@@ -79,7 +79,7 @@ class ExpertCache(ExpertStore):
             yield "full", self._ledger.routed
         elif helper and batch:
             yield from self._lease_beside_cpu(queue, layer, counters, portions, helper, batch)
-        elif gathered and portions > 1 and not isinstance(work, Token):
+        elif gathered and portions > 1:
             self._slots.admit(queue, layer, ids, experts, counters, portions=portions)
             yield from self._gather_in_portions(queue, layer, portions)
         else:

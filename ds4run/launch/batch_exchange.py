@@ -6,6 +6,7 @@ import numpy as np
 
 from ds4run.backends.base import Backend
 from ds4run.backends.instances import instance
+from ds4run.launch.handover import ExchangeMemory
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.queue import Queue
 from ds4run.launch.signatures import constant
@@ -51,15 +52,13 @@ class BatchExchange:
 
     def __init__(self, backend: Backend, experts: int, dim: int) -> None:
         self._backend = backend
-        host, mapped, device = Arena(), Arena(), Arena()
-        self.on_host, self._mailbox = (BatchMailbox.place(each, dim) for each in (host, mapped))
-        self.left = device.take((experts,), np.int32)
-        self._listed = device.take((1 + MOST_PAIRS,), np.int32)
-        self._started = device.take((1,), np.uint64)
-        block = backend.allocate_host(host.size)
-        host.address, mapped.address = block.address, block.device_address
-        device.allocate(backend)
-        self._block, self._device = block, device
+        self._memory = memory = ExchangeMemory(backend)
+        self.on_host = BatchMailbox.place(memory.host, dim)
+        self._mailbox = BatchMailbox.place(memory.mapped, dim)
+        self.left = memory.device.take((experts,), np.int32)
+        self._listed = memory.device.take((1 + MOST_PAIRS,), np.int32)
+        self._started = memory.device.take((1,), np.uint64)
+        memory.allocate()
 
     def divide(self, queue: Queue, ids: Array, slot_of: Array, rate: float) -> None:
         """The CPU computes `rate` experts of a single pair while the link brings one."""
@@ -119,5 +118,4 @@ class BatchExchange:
         return ticks / self._backend.ticks_per_second
 
     def close(self) -> None:
-        self._device.free(self._backend)
-        self._backend.free_host(self._block)
+        self._memory.free()

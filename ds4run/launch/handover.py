@@ -35,23 +35,42 @@ class Mailbox:
         )
 
 
+class ExchangeMemory:
+    """A mailbox in pinned memory, at both sides' addresses, and the device's own arrays.
+
+    Place arrays in the three arenas, and then call `allocate`. All start as zeros.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self.host, self.mapped, self.device = Arena(), Arena(), Arena()
+        self._backend = backend
+
+    def allocate(self) -> None:
+        self._block = self._backend.allocate_host(self.host.size)
+        self._block.data[:] = 0
+        self.host.address, self.mapped.address = self._block.address, self._block.device_address
+        self.device.allocate(self._backend)
+        self._backend.write(self.device.address, np.zeros(self.device.size, np.uint8))
+
+    def free(self) -> None:
+        self.device.free(self._backend)
+        self._backend.free_host(self._block)
+
+
 class Exchange:
     """It starts with no share for the CPU. `on_host` is the mailbox at the CPU's addresses."""
 
     def __init__(self, backend: Backend, top_k: int, dim: int) -> None:
         self._backend = backend
-        host, mapped, device = Arena(), Arena(), Arena()
-        self.on_host, self._mailbox = (Mailbox.place(each, top_k, dim) for each in (host, mapped))
+        self._memory = memory = ExchangeMemory(backend)
+        self.on_host = Mailbox.place(memory.host, top_k, dim)
+        self._mailbox = Mailbox.place(memory.mapped, top_k, dim)
+        device = memory.device
         self.split = Split(device.take((top_k,), np.int32), device.take((1 + top_k,), np.int32))
         self._request = device.take((1,), np.uint32)
         self._started = device.take((1,), np.uint64)
         self._totals = device.take((3,), np.uint64)
-        block = backend.allocate_host(host.size)
-        block.data[:] = 0
-        host.address, mapped.address = block.address, block.device_address
-        device.allocate(backend)
-        backend.write(device.address, np.zeros(device.size, np.uint8))
-        self._block, self._device = block, device
+        memory.allocate()
 
     def hand_over(self, queue: Queue, x: Array, route: Route, first_program: int) -> None:
         mailbox = self._mailbox
@@ -112,5 +131,4 @@ class Exchange:
         return nbytes, ticks / self._backend.ticks_per_second, late
 
     def close(self) -> None:
-        self._device.free(self._backend)
-        self._backend.free_host(self._block)
+        self._memory.free()
