@@ -11,7 +11,7 @@ from ds4run.launch.memory import Arena, Array, ceil_div
 from ds4run.launch.places import Parts, Places
 from ds4run.launch.queue import Queue
 from ds4run.launch.rings import store_ring
-from ds4run.launch.signatures import Argument, constant
+from ds4run.launch.signatures import Argument, Launch, constant
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,6 @@ def gated_delta_rule(
     places: Places,
 ) -> Activations:
     """Moves `state` on by the tokens, and returns what each finds there, normalised and gated."""
-    if places.deferral:
-
-        def commit(queue: Queue, kept: Places) -> None:
-            gated_delta_rule(queue, inputs, gates, alphas, betas, weights, state, kept)
-
-        places.deferral.commits.append(commit)
     (tokens, channels), (heads, head_dim, _) = inputs.shape, state.matrices.shape
     key_heads, taps = (channels // head_dim - heads) // 2, constant("CONVOLUTION_TAPS")
     out = Activations(queue.scratch.take((tokens, heads * head_dim)))
@@ -107,10 +101,18 @@ def gated_delta_rule(
         "leaves_state": places.deferral is not None,
     }
     if queue.traits.gpu and not places.is_prompt:
-        queue.launch(instance("delta_step", *variant), (heads, tokens), **arguments)
-        if tokens > 1 and not places.deferral:
+        _launch_step(
+            queue, Launch(instance("delta_step", *variant), (heads, tokens), arguments), places
+        )
+        if tokens > 1:
             store_ring(queue, inputs, state.ring, places)
         return out
+    if places.deferral:
+
+        def commit(queue: Queue, kept: Places) -> None:
+            gated_delta_rule(queue, inputs, gates, alphas, betas, weights, state, kept)
+
+        places.deferral.commits.append(commit)
     row_groups = ceil_div(head_dim, constant("DELTA_BLOCK_ROWS"))
     with queue.scratch.scope():
         if queue.traits.matrix_cores and not queue.precise and not per_channel:
@@ -132,6 +134,18 @@ def gated_delta_rule(
     if not places.deferral:
         store_ring(queue, inputs, state.ring, places)
     return out
+
+
+def _launch_step(queue: Queue, step: Launch, places: Places) -> None:
+    """Its commit needs no result."""
+
+    def commit(queue: Queue, kept: Places) -> None:
+        changed = {"places": kept.rows, "leaves_state": False, "out": None, "quantized": None}
+        queue.submit(step._replace(arguments={**step.arguments, **changed}))
+
+    queue.submit(step)
+    if places.deferral:
+        places.deferral.commits.append(commit)
 
 
 def _chunk_scratch(scratch: Arena, chunks: int, heads: int, key_heads: int) -> dict[str, Argument]:

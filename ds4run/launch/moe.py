@@ -15,7 +15,7 @@ from ds4run.launch.dense import BLOCK_THREADS
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.projection import Copies as Copies
 from ds4run.launch.projection import Projection as Projection
-from ds4run.launch.projection import expert_lanes
+from ds4run.launch.projection import expert_lanes, takes_pairs_alone
 from ds4run.launch.queue import Queue
 from ds4run.launch.routing import Route, SortedPairs, sort_pairs
 from ds4run.launch.signatures import constant
@@ -128,14 +128,14 @@ def add_down(
 ) -> None:
     """`down` and `add_sum` for pairs that are not sorted. Experts outside `table` add nothing.
 
-    One token takes one launch. More take two, so that each expert is read once. `early` says that
+    Few pairs take one launch. More take two, so that each expert is read once. `early` says that
     the experts never move, and that the launch before this one is not the router.
     """
     tokens = len(route.ids)
     mid.values.expect(route.ids.size, shape.hidden)
     layout = mid.allowed(dot_layout(queue, shape.down))
     inputs = mid.in_layout(queue, layout)
-    if tokens > 1:
+    if not takes_pairs_alone(queue, route.ids, shape.dim * shape.hidden):
         with queue.scratch.scope():
             products = queue.scratch.take((route.ids.size, shape.dim))
             down(queue, shape, table, Pairs(route), mid, products)

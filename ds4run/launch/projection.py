@@ -19,9 +19,9 @@ _RESIDENT_LANES = 1 << 17  # four blocks for each of an H100's multiprocessors
 # A longer list of pairs, whose length may be known only on the device, is looped over.
 _LEADERS_AT_ONCE = 256
 
-# A block of `grouped_matvec` takes more rows until a launch has about this many blocks. On an
-# H200, 1,024 and 2,048 are within 3% of each other, and 512 and 8,192 are up to 25% slower.
-_GROUPED_BLOCKS = 1536
+# A launch of `grouped_matvec` has up to three times the blocks that an H100 holds at once. With
+# one or two times, V4 Flash's step of 16 tokens is 10% or 3% slower on an H200.
+_GROUPED_BLOCKS = 3 * 132  # for each that fits on a multiprocessor
 
 _RUN = 16  # values that are quantized together, and so must be the results of one block
 
@@ -36,6 +36,13 @@ def expert_lanes(queue: Queue, weights: ExpertFormat, token_rows: int, columns: 
     """Teams narrow when one token's rows, of all its experts, cannot be in flight together."""
     lanes = team_lanes(queue, weights, columns)
     return max(lanes // 2, 8) if token_rows * lanes > _RESIDENT_LANES else lanes
+
+
+def takes_pairs_alone(queue: Queue, ids: Array, weights: int) -> bool:
+    """Whether a step forms no groups, for matrices of so many weights."""
+    tuning = queue.traits.tuning
+    is_few = len(ids) <= tuning.lone_tokens and ids.size * weights <= tuning.lone_products
+    return len(ids) == 1 or is_few
 
 
 @dataclass(frozen=True)
@@ -121,9 +128,14 @@ class Projection:
             self._pair_by_pair(product, copies)
 
     def _takes_groups(self, product: _Product) -> bool:
-        traits, is_routed_gate = self.queue.traits, product.matrices == 2 and not self.fixed
-        lone_tokens = traits.tuning.lone_tokens if is_routed_gate else 1
-        return traits.gpu and (self.order is not None or len(self.ids) > lone_tokens)
+        queue, columns = self.queue, product.x.columns
+        if not queue.traits.gpu:
+            return False
+        if self.order or not takes_pairs_alone(queue, self.ids, product.rows * columns):
+            return True
+        # Where all tokens share every matrix, reading it for each pays only in idle lanes.
+        lanes = product.pairs * product.rows * team_lanes(queue, product.weights, columns)
+        return self.fixed and len(self.ids) > 1 and lanes > _RESIDENT_LANES
 
     def _by_tiles(self, product: _Product, order: SortedPairs, layout: str) -> None:
         width = tiles.tile_width(self.queue, product.weights, order.tile_rows)
@@ -142,12 +154,17 @@ class Projection:
         tokens, top_k = self.ids.shape
         leaders = top_k * (ceil_div(tokens, constant("GROUP_PAIRS")) if self.fixed else tokens)
         stride = min(leaders, _LEADERS_AT_ONCE)
-        at_once = max(2 * BLOCK_THREADS // lanes // product.matrices, _RUN)
-        block_rows = at_once * max(stride * ceil_div(product.rows, at_once) // _GROUPED_BLOCKS, 1)
+        turn_rows = max(2 * BLOCK_THREADS // lanes // product.matrices, _RUN)
+        turns = ceil_div(product.rows, turn_rows)
+        kernel = instance("grouped_matvec", product.weights, layout, product.matrices)
+        most = max(_GROUPED_BLOCKS * kernel.blocks_per_unit // stride, 1)
+        parts = ceil_div(turns, ceil_div(turns, most))
         self.queue.launch(
-            instance("grouped_matvec", product.weights, layout, product.matrices),
-            (_copying_blocks(copies) + stride * ceil_div(product.rows, block_rows), 1),
-            block_rows=block_rows,
+            kernel,
+            (_copying_blocks(copies) + stride * parts, 1),
+            turn_rows=turn_rows,
+            turns=turns,
+            parts=parts,
             fixed_experts=top_k if self.fixed else 0,
             leaders=leaders,
             stride=stride,
@@ -161,13 +178,13 @@ class Projection:
         block_rows, matrices = max(BLOCK_THREADS // lanes, _RUN), product.matrices
         width = ceil_div(product.rows, block_rows)
         each = row_bytes(product.weights, product.x.columns)
-        fits = product.pairs * matrices * product.rows * each <= _PREFETCHED_BYTES
+        fits = self.ids.shape[1] * matrices * product.rows * each <= _PREFETCHED_BYTES
         self.queue.launch(
             instance("expert_matvec", product.weights, layout, matrices),
             (width, self.ids.size + bool(copies)),
             block_rows=block_rows,
             row_bytes=each,
-            early=matrices if self.fixed and len(self.ids) == 1 and fits else 0,
+            early=matrices if self.fixed and fits else 0,
             copies=copies and {**copies, "blocks": min(_copying_blocks(copies), width)},
             **arguments,
         )

@@ -5,6 +5,7 @@ See TailArgs in kernels/signatures/products.h. A tail has the bits of the launch
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class WithTails(Stream):
         if self._held and (tail := self._as_tail(self._held, launch)):
             self._held = self._held._replace(arguments={**self._held.arguments, "tail": tail})
             self.flush()
-        elif launch.kernel in _HEADS and launch.grid[0] <= _MOST_BLOCKS:
+        elif launch.kernel in _HEADS and prod(launch.grid) <= _MOST_BLOCKS:
             self.flush()
             self._held = launch
         else:
@@ -77,7 +78,7 @@ class WithTails(Stream):
         template, arguments = launch.kernel.template, launch.arguments
         if launch.grid[0] > 1 or not self._arrivals:
             return None
-        tail: dict[str, Argument] = {"arrivals": self._arrivals, "blocks": head.grid[0]}
+        tail: dict[str, Argument] = {"arrivals": self._arrivals, "blocks": prod(head.grid)}
         if template == "route" and _HEADS[head.kernel]:
             return tail | {"norm": None, "route": arguments}
         columns = arguments.get("columns")

@@ -63,10 +63,17 @@ INLINE float ranked_value(u64 rank) {
     return bits_float(ordered >> 31 ? ordered & 0x7fffffffu : ~ordered);
 }
 
-// The activation that products have fused into them.
+// Gives `use` the activation that a product has fused into it, as a function of a gate and its up.
+// With the choice outside it, a loop there can be vectorized.
+template <class Args, class Use>
+INLINE auto with_activation(const Args& a, Use use) {
+    if (a.gelu) return use([](float gate, float up) { return gelu(gate) * up; });
+    return use([clamp = a.clamp](float gate, float up) { return swiglu(gate, up, clamp); });
+}
+
 template <class Args>
 INLINE float gated(const Args& a, float gate, float up) {
-    return a.gelu ? gelu(gate) * up : swiglu(gate, up, a.clamp);
+    return with_activation(a, [&](auto activation) { return activation(gate, up); });
 }
 
 // What an expert kernel stores at `at`, given the products of its first and last matrix.

@@ -131,9 +131,9 @@ OUTLINE void expert_matmul(const ExpertMatmulArgs& args, Pool& pool, PanelRoutin
                 return for_each_place<ROWS>(rows, [&](int i) { out[i] = products[i]; });
             const float* gate = MATRICES == 2 ? products : a.gate + start;
             const float* up = products + PANEL_ROWS - ROWS;
-            if (a.gelu)
-                return for_each_place<ROWS>(rows, [&](int i) { out[i] = gelu(gate[i]) * up[i]; });
-            for_each_place<ROWS>(rows, [&](int i) { out[i] = swiglu(gate[i], up[i], a.clamp); });
+            with_activation(a, [&](auto activation) {
+                for_each_place<ROWS>(rows, [&](int i) { out[i] = activation(gate[i], up[i]); });
+            });
         };
         const Panel panel = fill_panel(routines, scratch, sources, ROWS, tokens);
         panel_product<ROWS>(routines, panel, tokens, a.out, input, place, emit);

@@ -84,14 +84,11 @@ struct PairGroups {
     }
 };
 
-// With the choice of activation outside them, both loops are vectorized.
-OUTLINE void gate_in_place(const float* gate, float* __restrict up, int count, float clamp,
-                           bool is_gelu) {
-    if (is_gelu) {
-        for (int i = 0; i < count; i++) up[i] *= gelu(gate[i]);
-    } else {
-        for (int i = 0; i < count; i++) up[i] = swiglu(gate[i], up[i], clamp);
-    }
+OUTLINE void gate_in_place(const ExpertMatvecArgs& a, const float* gate, float* __restrict up,
+                           int count) {
+    with_activation(a, [=](auto activation) {
+        for (int i = 0; i < count; i++) up[i] = activation(gate[i], up[i]);
+    });
 }
 
 // Some rows of one expert, for all of its pairs from the place `head` on.
@@ -116,7 +113,7 @@ INLINE void multiply_group(const ExpertMatvecArgs& a, const PairGroups& groups, 
             float* results = sums[MATRICES - 1][t];
             if (MATRICES == 2 || a.gate) {
                 const float* gate = MATRICES == 2 ? sums[0][t] : a.gate + start;
-                gate_in_place(gate, results, rows, a.clamp, a.gelu);
+                gate_in_place(a, gate, results, rows);
             }
             __builtin_memcpy(a.out + start, results, rows * sizeof(float));
         }

@@ -243,48 +243,71 @@ INLINE void keep_inputs(const DeltaArgs& a, int any_head) {
     Quad::load_from(a.inputs + channel).store_to(latest + channel);
 }
 
+// What a block of delta_step works out for WARPS tokens side by side, before the state takes them.
+template <bool CHANNELS>
+struct StepTokens {
+    Quad mixed[WARPS][3][WARP];  // the query, the key and the value
+    Quad decays[CHANNELS ? WARPS : 1][WARP];
+    DeltaRates rates[WARPS];
+
+    // A warp takes one of the three, or the rates. `is_lone` says that the pass has one token.
+    INLINE_METHOD void prepare(const DeltaArgs& a, int head, int first, int count, bool is_lone) {
+        const DeltaSources sources = DeltaSources::of(a, head);
+        const int part = warp_index() % 4;
+        _Pragma("unroll 1") for (int t = warp_index() / 4; t < count; t += WARPS / 4) {
+            if (part == 3) {
+                const int index = (first + t) * a.heads + head;
+                if (lane_index() == 0)
+                    rates[t] = token_rates<CHANNELS>(a, head, a.alphas[index], a.betas[index]);
+                if constexpr (CHANNELS) decays[t][lane_index()] = decay_quad(a, first + t, head);
+                continue;
+            }
+            const int source = part == 0 ? sources.query : part == 1 ? sources.key : sources.value;
+            mixed[t][part][lane_index()] = MixedHeads<1>::of(a, first + t, source).tokens[0];
+            const bool first_user = part == 2 || head == sharing_head(a, sources.query, 0);
+            if (is_lone && first_user) keep_inputs(a, source);
+        }
+    }
+
+    INLINE_METHOD float advance(StateRow& state, int t, int row) const {
+        if constexpr (CHANNELS) state.fade(decays[t]);
+        return state.advance(mixed[t][0], mixed[t][1], mixed[t][2][row / 4].at[row % 4], rates[t]);
+    }
+};
+
 // Grid: heads x tokens. The block of a span's first token takes the state through all of the span.
 template <bool CHANNELS = false>
 INLINE void delta_step(const DeltaStepArgs& args) {
     constexpr int PASSES = MAX_DELTA_DIM / STATE_ROWS;
-    SHARED Quad mixed[3][WARP];  // the query, the key and the value
-    SHARED Quad found[WARP];
-    SHARED Quad decays[WARP];
-    SHARED DeltaRates rates;
+    SHARED StepTokens<CHANNELS> tokens;
+    SHARED Quad found[WARPS][WARP];
     if (args.places[block_y()].before > 0) return;
     const DeltaArgs a = span_alone(args, block_y());
     const int head = block_x(), own = thread_index() / STATE_LANES;
-    const DeltaSources sources = DeltaSources::of(a, head);
     StateRow rows[PASSES] = {};
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
         if (a.places->position == 0) continue;
         rows[pass] = StateRow::load_from(a, head, pass * STATE_ROWS + own);
     }
 
-    _Pragma("unroll 1") for (int token = 0; token < a.tokens; token++) {
-        const HeadGate gate = HeadGate::fetch(a, token, head);
-        if (const int part = warp_index(); part < 3) {
-            const int source = part == 0 ? sources.query : part == 1 ? sources.key : sources.value;
-            mixed[part][lane_index()] = MixedHeads<1>::of(a, token, source).tokens[0];
-            const bool first_user = part == 2 || head == sharing_head(a, sources.query, 0);
-            if (args.tokens == 1 && first_user) keep_inputs(a, source);
-        } else if (thread_index() == 3 * WARP) {
-            const int index = token * a.heads + head;
-            rates = token_rates<CHANNELS>(a, head, a.alphas[index], a.betas[index]);
-        }
-        if constexpr (CHANNELS) {
-            if (warp_index() == 4) decays[lane_index()] = decay_quad(a, token, head);
+    _Pragma("unroll 1") for (int first = 0; first < a.tokens; first += WARPS) {
+        const int count = lesser(WARPS, a.tokens - first);
+        const HeadGate gate = HeadGate::fetch(a, first + lesser(warp_index(), count - 1), head);
+        tokens.prepare(a, head, first, count, args.tokens == 1);
+        barrier();
+        _Pragma("unroll 1") for (int t = 0; t < count; t++) {
+            float results[PASSES];
+            UNROLL for (int pass = 0; pass < PASSES; pass++)
+                results[pass] = tokens.advance(rows[pass], t, pass * STATE_ROWS + own);
+            UNROLL for (int pass = 0; pass < PASSES; pass++) {
+                const int row = pass * STATE_ROWS + own;
+                if (thread_index() % STATE_LANES == 0)
+                    found[t][row / 4].at[row % 4] = results[pass];
+            }
         }
         barrier();
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            const int row = pass * STATE_ROWS + own;
-            const float value = mixed[2][row / 4].at[row % 4];
-            if constexpr (CHANNELS) rows[pass].fade(decays);
-            const float result = rows[pass].advance(mixed[0], mixed[1], value, rates);
-            if (thread_index() % STATE_LANES == 0) found[row / 4].at[row % 4] = result;
-        }
-        barrier();
-        if (warp_index() == 0) finish_head(a, token, head, found[lane_index()], gate);
+        if (args.out && warp_index() < count)
+            finish_head(a, first + warp_index(), head, found[warp_index()][lane_index()], gate);
     }
     if (a.leaves_state) return;
     UNROLL for (int pass = 0; pass < PASSES; pass++)

@@ -149,16 +149,17 @@ struct Nothing {
 // Leaves weights[w] . input(l % TOKENS) in sums[0][w] of the team's lane l, for the first `tokens`
 // inputs. The whole warp must call it. A lane that has any piece calls `ready` once, when it has
 // asked for its first weights and for no input.
-template <class F, class Row, int TOKENS, int WEIGHTS, class Input, class Ready = Nothing>
+template <class F, class Row, int MOST_AHEAD = 2, int TOKENS, int WEIGHTS, class Input,
+          class Ready = Nothing>
 INLINE void dot_rows(Team team, const WeightRow<F> (&weights)[WEIGHTS], Input input, int tokens,
                      int columns, float (&sums)[TOKENS][WEIGHTS], Ready ready = {}) {
     // Decode is bound by the latency of memory, so a lane asks for two pieces before it waits, if
     // they fit in the registers that four blocks leave it. On an H200, more blocks beat more
     // pieces.
     constexpr bool FIT = WEIGHTS * sizeof(typename F::Packed) <= 64 && TOKENS <= 2;
-    constexpr int AHEAD = FIT && F::QUANTIZED == Row::QUANTIZED ? 2 : 1;
+    constexpr int AHEAD = FIT && F::QUANTIZED == Row::QUANTIZED ? MOST_AHEAD : 1;
     const int pieces = columns / (F::QUANTIZED ? 32 : 8);
-    for (int first = team.lane(); first < pieces; first += AHEAD * team.lanes) {
+    _Pragma("unroll 1") for (int first = team.lane(); first < pieces; first += AHEAD * team.lanes) {
         typename F::Packed packed[AHEAD][WEIGHTS];
         UNROLL for (int i = 0; i < AHEAD; i++) {
             // Not under a branch, at whose end an unaligned load would wait to shift its words.
@@ -169,7 +170,9 @@ INLINE void dot_rows(Team team, const WeightRow<F> (&weights)[WEIGHTS], Input in
         if (first < team.lanes) ready();
         UNROLL for (int i = 0; i < AHEAD; i++) {
             const int piece = first + i * team.lanes;
-            if (piece < pieces) add_piece<F, Row>(sums, packed[i], piece, input, tokens, columns);
+            // The compiler cannot tell that the first is inside, and would sink its loads here.
+            if (i == 0 || piece < pieces)
+                add_piece<F, Row>(sums, packed[i], piece, input, tokens, columns);
         }
     }
     team.sum(sums, tokens);

@@ -1,8 +1,8 @@
 // Experts' products for several tokens, by dot instructions. Up to GROUP_PAIRS pairs of one expert
 // form a *group*, for which its weights are read and decoded once.
 //
-// No launch sorts a step's pairs. A block is given a pair, and counts the earlier pairs of the same
-// expert. If it *leads* a group it gathers the other members, and if not it has no work.
+// No launch sorts a step's pairs. A block is given a pair, and finds the other members of its
+// group. The blocks of all members then divide the expert's rows, so each has about the same work.
 #pragma once
 
 // In shared memory.
@@ -12,7 +12,8 @@ struct Members {
 };
 
 struct Group {
-    int size;  // 0 if there is nothing to do
+    int size;           // 0 if there is nothing to do
+    int share, shares;  // of its rows: which one is this pair's, and of how many
     const u8* matrices[2];
 };
 
@@ -23,7 +24,7 @@ struct GroupFinder {
     Members& members;
 
     INLINE_METHOD Group find(int index, int count) const {
-        return a.fixed_experts ? fixed(index) : led_by(index, count);
+        return a.fixed_experts ? fixed(index) : around(index, count);
     }
 
     INLINE_METHOD int pair_at(int index) const { return a.list ? a.list[index] : index; }
@@ -36,24 +37,26 @@ struct GroupFinder {
     INLINE_METHOD Group empty_group(int expert) const {
         const u64* addresses = a.table + 3 * expert + a.matrix;
         const auto matrix = [&](int m) { return reinterpret_cast<const u8*>(addresses[m]); };
-        return {0, {matrix(0), matrix(MATRICES - 1)}};
+        return {0, 0, 1, {matrix(0), matrix(MATRICES - 1)}};
     }
 
-    // The group that the pair at `index` leads. Members come from the same THREADS of the list.
-    INLINE_METHOD Group led_by(int index, int count) const {
-        constexpr int EARLIER = 1 << 16;  // so that one scan counts those before it and the others
+    // The group of the pair at `index`. Members come from the same THREADS of the list.
+    INLINE_METHOD Group around(int index, int count) const {
+        constexpr u32 EARLIER = 1 << 16;  // so that one scan also counts those before it
         const int own = index / THREADS * THREADS + thread_index();
         const int pair = pair_at(lesser(own, count - 1));
         const int id = a.ids[pair_at(index)];
         const bool same = (a.ids[pair] == id) & (own < count);
         Group group = empty_group(greater(id, 0));
-        const Scan scan = scan_block(same ? (own < index ? EARLIER : 1) : 0);
-        if (id < 0 || scan.total / EARLIER % GROUP_PAIRS || !group.matrices[0]) return group;
+        const Scan scan = scan_block(same ? (own < index ? EARLIER + 1 : 1) : 0);
+        if (id < 0 || !group.matrices[0]) return group;
 
-        const int place = scan.before % EARLIER;
-        if (same && own >= index && place < GROUP_PAIRS) enrol(place, pair);
+        group.share = scan.total / EARLIER % GROUP_PAIRS;
+        const u32 before_group = scan.total / EARLIER - group.share;
+        const u32 place = scan.before % EARLIER - before_group;
+        if (same && place < GROUP_PAIRS) enrol(place, pair);
         barrier();
-        group.size = lesser(scan.total % EARLIER, GROUP_PAIRS);
+        group.size = group.shares = lesser(int(scan.total % EARLIER - before_group), GROUP_PAIRS);
         return group;
     }
 
@@ -112,7 +115,7 @@ INLINE void quantize_group(const GroupedMatvecArgs& a, const Members& members, i
     }
 }
 
-// Grid: the blocks that copy, and then (one of `stride` leaders, block of rows).
+// Grid: the blocks that copy, and then (one of `stride` leaders, one of its `parts`).
 template <class F, class Row, int MATRICES>
 INLINE void grouped_matvec(const GroupedMatvecArgs& a) {
     SHARED Members members;
@@ -121,18 +124,21 @@ INLINE void grouped_matvec(const GroupedMatvecArgs& a) {
         gather(a.copies);
         return;
     }
-    const int row_blocks = ceil_div(a.rows, a.block_rows);
-    const int begin = block % row_blocks * a.block_rows, end = lesser(begin + a.block_rows, a.rows);
     const GroupFinder<Row, MATRICES> finder = {a, members};
     const int count = a.count ? *a.count : a.leaders;
-    for (int index = block / row_blocks; index < count; index += a.stride) {
+    for (int index = u32(block) / a.parts; index < count; index += a.stride) {
         const Group group = finder.find(index, count);
+        const u32 part = u32(block) % a.parts * group.shares + group.share;
+        const u32 parts = a.parts * group.shares;
+        const int begin = a.turns * part / parts * a.turn_rows;
+        const int end = lesser(int(a.turns * (part + 1) / parts * a.turn_rows), a.rows);
+        if (!group.size || begin >= end) continue;
         // Most of a step's experts have one pair, which leaves registers to load further ahead.
         if (F::QUANTIZED == Row::QUANTIZED && group.size == 1) {
             multiply_group<F, Row, MATRICES, 1>(a, group, members, begin, end);
-        } else if (group.size) {
+        } else {
             multiply_group<F, Row, MATRICES, GROUP_PAIRS>(a, group, members, begin, end);
         }
-        if (a.quantized && group.size) quantize_group(a, members, group.size, begin, end);
+        if (a.quantized) quantize_group(a, members, group.size, begin, end);
     }
 }

@@ -115,20 +115,21 @@ INLINE void expert_matvec(const ExpertMatvecArgs& a) {
     quantize_result(a, results[lane_index() % (WARP / 4)], pair, column, inside);
 }
 
-// With `early`, the ids count up from zero and the table never changes. Prefetching a routed
+// With `early`, neither the ids nor the table ever change. Prefetching a routed
 // expert, once it is known, gains nothing.
 INLINE void prefetch_weights(const ExpertMatvecArgs& a) {
     const int first = block_x() * a.block_rows, rows = lesser(a.block_rows, a.rows - first);
     for (int m = 0; m < a.early; m++) {
-        const u8* matrix = reinterpret_cast<const u8*>(a.table[3 * block_y() + a.matrix + m]);
+        const int id = load_early(a.ids + block_y());
+        const u8* matrix = reinterpret_cast<const u8*>(a.table[3 * id + a.matrix + m]);
         prefetch(matrix + i64(first) * a.row_bytes, rows * a.row_bytes);
     }
 }
 
 INLINE bool waits_late(const ExpertDownArgs&) { return true; }
 
-// For one token. Grid: groups of `block_rows` rows. A team takes a row of one expert, or in a
-// format of few bits two, which share the loads of its inputs.
+// Grid: groups of `block_rows` rows x tokens. A team takes a row of one expert, or in a format of
+// few bits two, which share the loads of its inputs.
 template <class F, class Row>
 INLINE void expert_down(const ExpertDownArgs& a) {
     constexpr int ROWS = 8 * sizeof(typename F::Block) < TWO_ROW_BITS * F::BLOCK_VALUES ? 2 : 1;
@@ -136,13 +137,14 @@ INLINE void expert_down(const ExpertDownArgs& a) {
     const Team team = {a.lanes};
     const int first_row = block_x() * a.block_rows, own_row = first_row + thread_index();
     const bool writes = thread_index() < a.block_rows && own_row < a.rows;
+    const u32 first_pair = block_y() * a.top_k, at = block_y() * a.rows + own_row;
     if (!a.early) await_previous_kernel();
     const u32 pair_teams = a.block_rows / ROWS, jobs = a.top_k * pair_teams;
     _Pragma("unroll 1") for (u32 first_job = 0; first_job < jobs; first_job += team.per_block()) {
         const u32 own_job = first_job + team.index(), job = lesser(own_job, jobs - 1);
         const int pair = job / pair_teams, row = first_row + ROWS * (job - pair * pair_teams);
-        const int id = load_early(a.ids + pair);
-        const float routing_weight = load_early(a.weights + pair);
+        const int id = load_early(a.ids + (first_pair + pair));
+        const float routing_weight = load_early(a.weights + (first_pair + pair));
         const u64 matrix = id < 0 || own_job >= jobs ? 0 : a.table[3 * id + DOWN];
         WeightRow<F> weights[ROWS] = {};
         if (matrix) {
@@ -151,25 +153,26 @@ INLINE void expert_down(const ExpertDownArgs& a) {
                 weights[w] = matrix_row<F>(start, a.columns, lesser(row + w, a.rows - 1));
             }
         }
-        const Row x = Row::at(a.x, a.columns, pair);
+        const Row x = Row::at(a.x, a.columns, first_pair + pair);
         float sums[1][ROWS] = {};
         const auto input = [&](int) { return x; };
         const auto ready = [] { await_previous_kernel(); };
-        dot_rows<F, Row>(team, weights, input, 1, matrix ? a.columns : 0, sums, ready);
+        // Its rows are short, and a second piece ahead would often be one past their end.
+        dot_rows<F, Row, 1>(team, weights, input, 1, matrix ? a.columns : 0, sums, ready);
         if (team.lane() > 0 || own_job >= jobs) continue;
         UNROLL for (int w = 0; w < ROWS; w++)
             products[ROWS * job + w] = sums[0][w];
         if (row == first_row) shares[pair] = matrix ? routing_weight : 0.0f;
     }
     await_previous_kernel();
-    const float old = writes ? a.residual[own_row] : 0.0f;
+    const float old = writes ? a.residual[at] : 0.0f;
     barrier();
     if (writes) {
         float sum = 0.0f;
         _Pragma("unroll 2") for (int pair = 0; pair < a.top_k; pair++) {
             sum = fma_f(shares[pair], products[pair * a.block_rows + thread_index()], sum);
         }
-        a.out[own_row] = fma_f(a.scale, sum, old);
+        a.out[at] = fma_f(a.scale, sum, old);
     }
     run_tail<F, Row>(a.tail);
 }

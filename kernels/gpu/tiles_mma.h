@@ -7,44 +7,43 @@
 struct Operand {
     Words<4> words;
 
-    INLINE_METHOD static u32 lane_address(const Half* shared, int row, int column, int pitch) {
-        return u32(__cvta_generic_to_shared(shared + row * pitch + column));
+    // Four matrices of 8 x 8, of which each lane names one row. FOR_RIGHT puts them in the pairs of
+    // registers that a product's right side needs, which saves moves.
+    template <bool TRANSPOSED, bool FOR_RIGHT>
+    INLINE_METHOD static Operand load_rows(const Half* own_row) {
+        const u32 address = __cvta_generic_to_shared(own_row);
+        u32 w[4];
+        if constexpr (TRANSPOSED) {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                         : "r"(address)
+                         : "memory");
+        } else {
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                         : "r"(address)
+                         : "memory");
+        }
+        return {{w[0], w[FOR_RIGHT ? 2 : 1], w[FOR_RIGHT ? 1 : 2], w[3]}};
     }
 
     // From shared memory, where element (row, k) is at row * pitch + k.
     INLINE_METHOD static Operand load(const Half* shared, int pitch) {
         const int lane = thread_index() & 31;
-        Operand tile;
-        u32* w = tile.words.at;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                     : "r"(lane_address(shared, lane & 15, lane >> 4 << 3, pitch))
-                     : "memory");
-        return tile;
+        return load_rows<false, false>(shared + (lane & 15) * pitch + (lane >> 4 << 3));
     }
 
-    // The same, into the pairs of registers that a product's right side needs, which saves moves.
+    // The same, for a product's right side.
     INLINE_METHOD static Operand load_right(const Half* shared, int pitch) {
         const int lane = thread_index() & 31;
-        Operand tile;
-        u32* w = tile.words.at;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[2]), "=r"(w[1]), "=r"(w[3])
-                     : "r"(lane_address(shared, (lane & 7) + (lane >> 4 << 3), lane & 8, pitch))
-                     : "memory");
-        return tile;
+        return load_rows<false, true>(shared + ((lane & 7) + (lane >> 4 << 3)) * pitch +
+                                      (lane & 8));
     }
 
     // The same, where it is at k * pitch + row.
     INLINE_METHOD static Operand load_transposed(const Half* shared, int pitch) {
         const int lane = thread_index() & 31;
-        Operand tile;
-        u32* w = tile.words.at;
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[2]), "=r"(w[1]), "=r"(w[3])
-                     : "r"(lane_address(shared, lane & 15, lane >> 4 << 3, pitch))
-                     : "memory");
-        return tile;
+        return load_rows<true, false>(shared + (lane & 15) * pitch + (lane >> 4 << 3));
     }
 
     static constexpr bool TRANSPOSES_QUICKLY = true;  // whether that costs no more than `load`

@@ -28,7 +28,7 @@ struct DeltaArgs {
     float* ring;        // [CONVOLUTION_TAPS, channels]: the latest inputs, by position
     float* state;       // [heads, value dimension, key dimension]
     float* mixed;       // optional, for delta_scan: [tokens, channels], after the convolution
-    float* out;         // [tokens, heads, head_dim]
+    float* out;         // [tokens, heads, head_dim]; optional for delta_step
     void* quantized;    // optional: the result again, as Q8Row
     Half* split_heads;  // optional: [chunks, 2 * key_heads, DELTA_CHUNK, 2 * MAX_DELTA_DIM]
     Half* solutions;    // optional: [chunks, heads, DELTA_CHUNK, 4 * DELTA_CHUNK]

@@ -8,7 +8,7 @@ constexpr int MAX_CUTS = 7;     // between the matrices of one product
 constexpr int GROUP_PAIRS = 8;  // GPU: the most pairs for which dot products decode an expert once
 
 // GPU: with fewer bits to a weight, a team of `expert_down` takes two rows.
-constexpr int TWO_ROW_BITS = 5;
+constexpr int TWO_ROW_BITS = 7;
 
 // An expert table has one row of three addresses for each expert. A row of zeros means that the
 // expert is not part of this launch, and kernels leave its pairs untouched.
@@ -167,7 +167,9 @@ struct GroupedMatvecArgs {
     int rows;
     int columns;
     int lanes;
-    int block_rows;
+    int turn_rows;      // that a block takes together, a multiple of 16
+    int turns;          // that cover the rows
+    int parts;          // the blocks of each leader
     int fixed_experts;  // if not 0, every token takes this many, which count up from zero
     int leaders;        // without a list: the pairs, or with `fixed_experts` their groups
     int stride;         // the leaders that have blocks of their own

@@ -157,3 +157,13 @@ def test_activations_past_the_range_of_halves(rig, tokens):
     shape = ExpertShape(4, 256, 96, Q.Q4_K, Q.Q4_K, Q.Q8_0)
     x = 1e5 * rig.normal(tokens, 256)
     assert layer_error(rig, shape, hot_and_cold(tokens), x) < Q8_LAYER_ERROR
+
+
+@pytest.mark.parametrize("blocks", [1, 32])
+def test_the_members_of_a_group_divide_its_rows(rig, blocks, monkeypatch):
+    """With these few blocks, each has several turns of rows, or a share that is no whole one."""
+    monkeypatch.setattr("ds4run.launch.projection._GROUPED_BLOCKS", blocks)
+    counts = [1, 2, 3, 7, 11]
+    ids = rig.rng.permutation(np.repeat(np.arange(len(counts)), counts)).reshape(12, 2)
+    shape = ExpertShape(len(counts), 288, 224, Q.Q8_0, Q.Q8_0, Q.Q8_0)
+    assert layer_error(rig, shape, ids) < Q8_LAYER_ERROR

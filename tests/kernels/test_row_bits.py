@@ -105,7 +105,8 @@ def test_linears_give_each_matrix_its_own_result(rig, tokens):
     assert relative_error(np.hstack(results), x @ values.T) < cases.HALF_ERROR
 
 
-def assert_experts_as_alone(rig, shape, counts):
+def assert_experts_as_alone(rig, shape, counts, lone_tokens=1):
+    rig.tune(lone_tokens=lone_tokens)
     sizes = (shape.hidden, shape.dim), (shape.hidden, shape.dim), (shape.dim, shape.hidden)
     kinds = shape.gate, shape.up, shape.down
     columns = [addresses(rig, kind, 4, *size) for kind, size in zip(kinds, sizes, strict=True)]
@@ -141,9 +142,10 @@ def test_other_experts(rig, kinds, precise):
     assert_experts_as_alone(rig, moe.ExpertShape(4, 1056, 32, *kinds, clamp=1.5), COUNTS)
 
 
-def test_experts_whose_gate_and_up_take_no_groups(rig):
-    rig.tune(lone_tokens=4)
-    assert_experts_as_alone(rig, moe.ExpertShape(4, 256, 256, Q.Q4_K, Q.Q4_K, Q.Q6_K), COUNTS)
+@pytest.mark.parametrize("down", [Q.Q6_K, Q.Q8_0], ids=lambda kind: kind.name)
+def test_experts_that_form_no_groups(rig, down):
+    shape = moe.ExpertShape(4, 256, 256, Q.Q4_K, Q.Q4_K, down)
+    assert_experts_as_alone(rig, shape, COUNTS, lone_tokens=FEW_TOKENS)
 
 
 def stack_of(rig, kinds, groups, rows, columns):
@@ -158,7 +160,9 @@ def every_group(rig, tokens, groups):
 
 
 @pytest.mark.parametrize("kind", [Q.F16, Q.Q8_0], ids=lambda kind: kind.name)
-def test_grouped_and_gated_linear(rig, kind):
+@pytest.mark.parametrize("lone_tokens", [1, FEW_TOKENS])
+def test_grouped_and_gated_linear(rig, kind, lone_tokens):
+    rig.tune(lone_tokens=lone_tokens)
     groups, mlp = stack_of(rig, (kind,), 3, 32, 544), stack_of(rig, (kind, kind), 1, 21, 96)
 
     def compute(x):

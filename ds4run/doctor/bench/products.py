@@ -1,5 +1,6 @@
 """Dot products against matrix cores, over the tokens at which one takes over from the other."""
 
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -105,7 +106,8 @@ def _experts(
 ) -> float:
     layers, top_k = model.blueprint.experts.layers, model.blueprint.experts.top_k
     shape, traits = layers[0].shape, trial.backend.traits
-    traits = replace(traits, tuning=replace(traits.tuning, lone_tokens=lone_tokens))
+    tuning = replace(traits.tuning, lone_tokens=lone_tokens, lone_products=sys.maxsize)
+    traits = replace(traits, tuning=tuning)
     ids = trial.rng.random((tokens, shape.count)).argsort()[:, :top_k].astype(np.int32)
     route = Route(trial.put(ids), trial.put(np.full(ids.shape, 1 / top_k, np.float32)))
     x, residual = (trial.put(trial.normal(tokens, shape.dim)) for _ in range(2))
