@@ -53,7 +53,7 @@ def repeat_last_step(stage, samples):
     for _ in range(REPLAYS):
         graph.recording.run()
         stage.queue.scratch.used = graph.scratch
-        logits = stage._passes.head(graph.x)
+        logits = stage._passes.head(graph.result)
         if samples:
             draw(stage.queue, logits, 1.25, Cuts(40, 0.95, 0.05), 0.5)
     stage.backend.synchronize()

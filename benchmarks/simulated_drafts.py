@@ -21,6 +21,7 @@ from matplotlib.figure import Figure
 import ds4run
 from ds4run.api.engine import loaded_model
 from ds4run.engine.drafts.layers import LayerDrafter
+from ds4run.engine.drafts.neural import Guess
 from ds4run.engine.drafts.policy import MOST_ROWS
 from ds4run.engine.drafts.speculation import Speculation
 from ds4run.engine.passes import Shape
@@ -32,11 +33,14 @@ class Simulated(LayerDrafter):
     def __init__(self, model, stream, acceptance):
         super().__init__(model.stage, model.blueprint.model.draft)
         self._stream, self._acceptance, self._rng = stream, acceptance, random.Random(0)
+        self.lost = 0  # guesses whose logits were not numbers, which took their time all the same
 
     def _guess(self, drafts):
         def forced(draft, guess):
             is_wrong = self._rng.random() >= self._acceptance
-            return replace(guess, token=self._stream[draft.position + 1] ^ is_wrong)
+            self.lost += guess is None
+            token = self._stream[draft.position + 1] ^ is_wrong
+            return Guess(token, guess.confidence if guess else 0.0)
 
         return list(map(forced, drafts, super()._guess(drafts)))
 
@@ -118,13 +122,16 @@ def main(model, draft, device, caches, acceptance, prompt, settling, steps, pict
             decode(session, stream, prompt, 1, settling)
             loaded.worker.call(partial(record_graphs, loaded.stage))
             for rate in rates:
-                speculation = Speculation([Simulated(loaded, stream, rate)], context)
+                drafter = Simulated(loaded, stream, rate)
+                speculation = Speculation([drafter], context)
                 loaded.batcher._speculation = speculation
                 speed, stats = decode(session, stream, prompt, settling, steps)
                 gains.setdefault(cache, []).append(speed / plain)
                 counts = f"{stats.drafted_tokens} | {stats.accepted_tokens} | {costs(speculation)}"
                 row = f"{cache} | {rate:.0%} | {speed:.1f} | {speed / plain:.2f} | {counts}"
                 print(f"| {row} |", flush=True)
+                if drafter.lost:
+                    click.echo(f"{drafter.lost} of the drafter's rows were not numbers.", err=True)
             title = f"{model.stem} on {session.engine.device}"
     if picture:
         plot(gains, rates, title, picture)

@@ -39,6 +39,7 @@ class DraftLayers(ABC):
     masks: tuple[int, ...] = ()  # tokens after the last known one, each of which drafts one more
     longest = FEW_TOKENS - 1  # of a draft
     stands_still = False  # whether every row stands at the model's last, with the next one's RoPE
+    is_conditioned = False  # whether a row's logits need `condition`
 
     @abstractmethod
     def place_caches(self, page: Parts, state: Parts) -> Sequence[Any]: ...

@@ -158,6 +158,7 @@ class GpuBackend(Backend):
             self._driver.copy(staging.address, address + start, size, Direction.TO_HOST, self._main)
             result[start : start + size : mmap.PAGESIZE] = 0  # faults, while the device is busy
             self._driver.synchronize(self._main)
+            self._sent_bytes = 0
             result[start : start + size] = staging.data[:size]
         return result
 

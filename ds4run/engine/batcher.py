@@ -130,9 +130,15 @@ class Batcher:
         for task in list(self._tasks) if self._speculation else ():
             self._take_accepted(task)
         if not self._events:
+            self.end_drafts()
             self._work(company)
         events, self._events = self._events, []
         return events
+
+    def end_drafts(self) -> None:
+        """If no more will be accepted, the device can commit them while the host gets ready."""
+        if self._speculation and self._speculation.have_ended():
+            self._stage.end_drafts()
 
     def land(self) -> None:
         """Waits until no pass is under way. On one device, none outlasts a `step`."""
@@ -260,6 +266,8 @@ class Batcher:
                 ends = [task.job.sequence.writable for task in tasks]
                 spans = speculation.extend(spans, replying, ends)
             pending = self._stage.submit(spans, self._poll_of(tasks))
+            if speculation:
+                speculation.think_ahead()
             outputs = pending.collect([task.job.sampler for task in tasks])
         except BaseException as error:
             self._fail(tasks, error)

@@ -1,5 +1,6 @@
 """A model, or a range of its layers, on a device: loading it, and running passes."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,14 +12,14 @@ from numpy.typing import NDArray
 from ds4run.backends.base import Backend
 from ds4run.backends.tuning import Tuning
 from ds4run.engine.drafts.pending import PendingRows
-from ds4run.engine.graphs import Graphs
+from ds4run.engine.graphs import Graph, Graphs
 from ds4run.engine.inputs import InputWriter
 from ds4run.engine.memory_plan import MemoryPlan, with_experts
 from ds4run.engine.meter import Meter
 from ds4run.engine.outputs import collect_outputs
-from ds4run.engine.passes import Passes, Shape, trial_row
+from ds4run.engine.passes import Drafted, Passes, Shape, trial_row
 from ds4run.engine.plan import Blueprint
-from ds4run.engine.sampling import Choice, Chooser, Logits, sample_rows
+from ds4run.engine.sampling import Choice, Chooser, KeptRow, Logits
 from ds4run.engine.stage import STEP_ROWS, Cancelled, Hidden, Output, Retry, Span
 from ds4run.engine.state.fingerprint import coarse_fingerprint
 from ds4run.engine.state.storage import DeviceStorage, Lender
@@ -29,7 +30,7 @@ from ds4run.experts.loans import Loan
 from ds4run.experts.residency import Residency
 from ds4run.experts.store import Stalled
 from ds4run.launch.activations import FEW_TOKENS
-from ds4run.launch.memory import Array, round_up
+from ds4run.launch.memory import round_up
 from ds4run.launch.places import span_places
 from ds4run.launch.queue import Queue
 from ds4run.progress import Progress
@@ -67,6 +68,7 @@ class DeviceStage:
         self._plan, self._expert_memory = blueprint.plan, blueprint.expert_memory
         self._experts_a_layer = blueprint.model.sizes.experts
         self._defers = blueprint.deferred_inputs.size > 0
+        self._kept: dict[int, KeptRow] = {}  # of the last step with drafts
         self._unsound = False  # whether a pass failed inside a layer
         self._unchecked = backend.traits.gpu  # whether graphs have yet to prove themselves
 
@@ -122,34 +124,48 @@ class DeviceStage:
         handed: Callable[[], Hidden] | None = None,
     ) -> Queued:
         """`handed` waits for the stage before. It is called once all else is ready to launch."""
+
+        def between_blocks(done: int) -> None:
+            self._meter.blocks_done = done
+            poll()
+
         shape = self._shape(spans)
-        x = self._start(spans, shape, poll, handed)
+        self._prepare()
+        with self._guarded():
+            graph = self._begin(spans, shape, self.graphs.get, handed)
+            x = self._replay(graph) if graph else self._eager(spans).forward(shape, between_blocks)
         self._writer.read_ahead(spans)
 
         def collect(samplers: Sequence[Chooser | None]) -> list[Output]:
             passes, confirm = self._passes, self.experts.confirm
-            kept = passes.tables.kept_logits if any(span.drafted for span in spans) else None
             with self._guarded():
-                outputs = collect_outputs(self.backend, passes, x, spans, samplers, confirm, kept)
+                self.backend.join()
+                outputs = collect_outputs(
+                    self.backend, passes, x, spans, samplers, confirm, self._kept
+                )
                 self._finish(spans, shape)
             return outputs
 
         def hand_on() -> Hidden:
             rows, arrays = sum(len(span.ids) for span in spans), self._passes.handed_on[shape]
             with self._guarded():
+                self.backend.join()
                 hidden = {name: arrays[name].rows(0, rows).read(self.backend) for name in arrays}
                 self._finish(spans, shape)
             return hidden
 
         return Queued(collect, hand_on)
 
-    def run_draft(self, spans: Sequence[Span], read: Callable[[Array], _Result]) -> _Result:
-        """Runs the draft layers. `read` takes their result, which lasts until the next pass."""
+    def run_draft(self, spans: Sequence[Span], read: Callable[[Drafted], _Result]) -> _Result:
+        """Runs the draft layers. `read` has to wait for the device, as any read of it does."""
         rows, phase = sum(len(span.ids) for span in spans), "draft" if self.queue.profile else ""
-        x = self._start(spans, Shape(rows, False, phase, is_draft=True), lambda: None)
+        shape = Shape(rows, False, phase, is_draft=True)
+        self._prepare()
         with self._guarded():
-            result = read(x)
-            self.backend.synchronize()
+            graph = self._begin(spans, shape, self.graphs.get_draft)
+            drafted = self._replay(graph) if graph else self._eager(spans).draft(shape)
+            self.backend.join()
+            result = read(drafted)
             self.experts.confirm()
             self._meter.end_draft()
         return result
@@ -165,12 +181,16 @@ class DeviceStage:
     def sample_kept(self, slot: int, row: int, sampler: Chooser) -> Choice | Exception:
         self.accept(slot)
         self._recover()
-        with self._meter.accepting(slot):
-            logits = self._passes.tables.kept_logits.rows(row, row + 1)
-            if self.queue.profile:
-                self.queue.profile.phase = "decode"
+        started = time.perf_counter()
+        if self.queue.profile:
+            self.queue.profile.phase = "decode"
             self.queue.mark(None)
-            return sample_rows([(sampler, Logits(self.backend, self.queue, logits))])[0]
+        choice = self._kept[row].sample(sampler)
+        self._meter.note_accepted(slot, time.perf_counter() - started)
+        return choice
+
+    def end_drafts(self) -> None:
+        self._pending.commit_early()
 
     def upload_logits(self, values: NDArray[np.float32]) -> Logits:
         """A row of an earlier pass, which lasts until the next."""
@@ -200,31 +220,26 @@ class DeviceStage:
         self.experts.close()
         self.backend.close()
 
-    def _start(
+    def _begin(
         self,
         spans: Sequence[Span],
         shape: Shape,
-        poll: Callable[[], None],
+        graph_of: Callable[[Shape], Graph[_Result] | None],
         handed: Callable[[], Hidden] | None = None,
-    ) -> Array:
-        def between_blocks(done: int) -> None:
-            self._meter.blocks_done = done
-            poll()
-
-        self._prepare()
-        with self._guarded():
-            if self.queue.profile:
-                self.queue.profile.phase = shape.phase
-            recorded = self._is_recorded(shape) and self.graphs.get(shape) is not None
-            self._meter.begin(spans)
-            self._write_inputs(spans, shape)
-            if handed:
-                self._writer.write_handed(handed(), shape.rows)
-            self.experts.before_pass(is_step=not shape.is_prompt, is_draft=shape.is_draft)
-            return self._forward(spans, shape, recorded, between_blocks)
+    ) -> Graph[_Result] | None:
+        """Does all but launch a pass. Returns its graph, if it is to run as one."""
+        if self.queue.profile:
+            self.queue.profile.phase = shape.phase
+        graph = graph_of(shape) if self._is_recorded(shape) else None
+        self._meter.begin(spans)
+        self._write_inputs(spans, shape)
+        if handed:
+            self._writer.write_handed(handed(), shape.rows)
+        self.experts.before_pass(is_step=not shape.is_prompt, is_draft=shape.is_draft)
+        return graph
 
     def _finish(self, spans: Sequence[Span], shape: Shape) -> None:
-        self.backend.synchronize()
+        """Once the device is idle."""
         self.experts.confirm()
         self._meter.end()
         if shape.defers:
@@ -256,15 +271,14 @@ class DeviceStage:
             )
         self._writer.write(spans, places, shape.is_draft)
 
-    def _forward(
-        self, spans: Sequence[Span], shape: Shape, recorded: bool, poll: Callable[[int], None]
-    ) -> Array:
-        if not (recorded and (graph := self.graphs.get(shape))):
-            reach = max(span.start + len(span.ids) for span in spans)
-            return replace(self._passes, context=reach).forward(shape, poll)
+    def _replay(self, graph: Graph[_Result]) -> _Result:
         graph.recording.run()
         self.queue.scratch.used = graph.scratch
-        return graph.x
+        return graph.result
+
+    def _eager(self, spans: Sequence[Span]) -> Passes:
+        """Launches that are not recorded need reach no further than these spans."""
+        return replace(self._passes, context=max(span.start + len(span.ids) for span in spans))
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -331,7 +345,8 @@ class DeviceStage:
             if passes.inputs.handed:
                 self._writer.write_handed(trial_row(passes.inputs.handed, token), 1)
             self.experts.before_pass(is_step=True, offloads=False)
-            x = self._forward([span], shape, recorded, lambda done: None)
+            graph = self.graphs.get(shape) if recorded else None
+            x = self._replay(graph) if graph else self._eager([span]).forward(shape)
             logits = (passes.head(x) if passes.model.has_head else x).read(self.backend).tobytes()
             self.experts.confirm()
             return logits

@@ -5,22 +5,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from ds4run.backends.base import Backend, Replay
 from ds4run.engine.graph_probe import INPUT_BYTES, probe
-from ds4run.engine.passes import Passes, Shape
+from ds4run.engine.passes import Drafted, Passes, Shape
 from ds4run.errors import DeviceError
 from ds4run.launch.memory import Array
 
 _log = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
+_Key = TypeVar("_Key", Shape, int)
+
 
 @dataclass(frozen=True)
-class Graph:
+class Graph(Generic[_Result]):
     recording: Replay
-    x: Array  # its result
+    result: _Result
     scratch: int  # the bytes that are then in use
 
 
@@ -30,31 +34,19 @@ class Graphs:
         self._backend = backend
         self._passes = passes
         self._probe_inputs = backend.allocate_host(INPUT_BYTES) if backend.traits.gpu else None
-        self._graphs: dict[Shape, Graph] = {}
-        self._commits: dict[int, Replay] = {}
+        self._graphs: dict[Shape | int, Graph[Any]] = {}  # commits by their rows
 
-    def get(self, shape: Shape) -> Graph | None:
+    def get(self, shape: Shape) -> Graph[Array] | None:
         """Records it on first use, in empty scratch. None where graphs do not work."""
-        if self.trusted and shape not in self._graphs:
-            try:
-                self._graphs[shape] = self._record(shape)
-            except DeviceError as error:
-                self._distrust(f"cannot record a graph ({error})")
-        return self._graphs.get(shape)
+        return self._get(self._passes.forward, shape)
 
-    def get_commit(self, rows: int) -> Replay | None:
-        """The same for `Passes.commit`."""
-        if self.trusted and rows not in self._commits:
-            try:
-                work = partial(self._passes.commit, rows)
-                self._commits[rows] = self._passes.queue.record(self._backend, work)
-            except DeviceError as error:
-                self._distrust(f"cannot record a graph ({error})")
-        return self._commits.get(rows)
+    def get_draft(self, shape: Shape) -> Graph[Drafted] | None:
+        return self._get(self._passes.draft, shape)
+
+    def get_commit(self, rows: int) -> Graph[None] | None:
+        return self._get(self._passes.commit, rows)
 
     def forget(self) -> None:
-        while self._commits:
-            self._commits.popitem()[1].release()
         while self._graphs:
             self._graphs.popitem()[1].recording.release()
 
@@ -74,12 +66,19 @@ class Graphs:
         if self.trusted:
             self._distrust("does not replay graphs correctly")
 
-    def _record(self, shape: Shape) -> Graph:
+    def _get(self, work: Callable[[_Key], _Result], key: _Key) -> Graph[_Result] | None:
+        if (graph := self._graphs.get(key)) or not self.trusted:
+            return graph
+        try:
+            self._graphs[key] = self._record(partial(work, key))
+        except DeviceError as error:
+            self._distrust(f"cannot record a graph ({error})")
+        return self._graphs.get(key)
+
+    def _record(self, work: Callable[[], _Result]) -> Graph[_Result]:
         queue, results = self._passes.queue, []
         with queue.scratch.scope():
-            recording = queue.record(
-                self._backend, lambda: results.append(self._passes.forward(shape))
-            )
+            recording = queue.record(self._backend, lambda: results.append(work()))
             return Graph(recording, results[0], queue.scratch.used)
 
     def _distrust(self, reason: str) -> None:

@@ -74,12 +74,8 @@ class Meter:
         """Its time comes with the span that it drafts for."""
         self._note_profile(self._count_layers(self._draft_layers))
 
-    @contextmanager
-    def accepting(self, slot: int) -> Iterator[None]:
-        """Around the sampling that follows a drafted token."""
-        started = time.perf_counter()
-        yield
-        count_accepted(self._stats[slot], time.perf_counter() - started)
+    def note_accepted(self, slot: int, seconds: float) -> None:
+        count_accepted(self._stats[slot], seconds)
 
     def abandon(self) -> None:
         """Counts the layers that a pass got through. Those without experts come first."""

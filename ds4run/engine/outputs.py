@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ds4run.backends.base import Backend
 from ds4run.engine.passes import HEAD_ROWS, Passes
-from ds4run.engine.sampling import Chooser, Logits, sample_rows
+from ds4run.engine.sampling import Chooser, KeptRow, Logits, sample_rows
 from ds4run.engine.stage import Output, Span
 from ds4run.launch.activations import FEW_TOKENS
 from ds4run.launch.memory import Array
@@ -21,29 +21,38 @@ def collect_outputs(
     spans: Sequence[Span],
     samplers: Sequence[Chooser | None],
     confirm: Callable[[], None],
-    kept: Array | None = None,
+    kept: dict[int, KeptRow],
 ) -> list[Output]:
     """`x` has the final state of each row. All of this is queued while the pass still runs.
 
-    `confirm` raises if the pass turns out to be void, before any sampler has used it. The
-    logits go to `kept`, if that is given.
+    `confirm` raises if the pass turns out to be void, before any sampler has used it. A step
+    with drafts puts the rows after its drafted tokens in `kept`, by their place among its outputs.
+    The device is idle afterwards.
     """
     if len(spans) == 1 and spans[0].outputs > FEW_TOKENS:
         rows = len(spans[0].ids)
         return [_logits_in_pieces(backend, passes, x.rows(rows - spans[0].outputs, rows))]
     outputs: list[Output] = [None] * len(spans)
     if not any(span.outputs for span in spans):
+        backend.synchronize()
         return outputs
 
-    logits = passes.head(_wanted_rows(backend, passes, x, spans), kept)
+    into = passes.tables.kept_logits if any(span.drafted for span in spans) else None
+    logits = passes.head(_wanted_rows(backend, passes, x, spans), into)
     bounds = list(pairwise(accumulate((span.outputs for span in spans), initial=0)))
     wanted = [index for index, span in enumerate(spans) if span.outputs]
     sampled = {index: sampler for index in wanted if (sampler := samplers[index])}
-    requests = [
-        (sampler, Logits(backend, passes.queue, logits.rows(*bounds[index]).rows(0, 1)))
-        for index, sampler in sampled.items()
-    ]
-    for index, choice in zip(sampled, sample_rows(requests, confirm), strict=True):
+
+    def row_at(row: int) -> Logits:
+        return Logits(backend, passes.queue, logits.rows(row, row + 1))
+
+    requests = [(sampler, row_at(bounds[index][0])) for index, sampler in sampled.items()]
+    later: list[list[KeptRow]] = []
+    for index in sampled if into else ():
+        rows_after = range(bounds[index][0] + 1, bounds[index][1])
+        later.append(list(map(KeptRow, spans[index].draft, map(row_at, rows_after))))
+        kept.update(zip(rows_after, later[-1], strict=True))
+    for index, choice in zip(sampled, sample_rows(requests, confirm, later), strict=True):
         outputs[index] = choice
     if plain := [index for index in wanted if index not in sampled]:
         first, last = bounds[plain[0]][0], bounds[plain[-1]][1]

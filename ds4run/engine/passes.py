@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ds4run.arch.decoder import Decoder
+from ds4run.arch.decoder import Decoder, DraftOutput
 from ds4run.arch.layers import Step
 from ds4run.engine.inputs import Inputs
 from ds4run.engine.stage import STEP_ROWS, Hidden
@@ -14,6 +14,7 @@ from ds4run.engine.state.storage import StoragePlan
 from ds4run.experts.layer import RoutedExperts
 from ds4run.experts.store import ExpertStore
 from ds4run.launch.activations import FEW_TOKENS
+from ds4run.launch.logits import summarize_rows
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.places import Deferral, Places
 from ds4run.launch.queue import Queue
@@ -32,6 +33,14 @@ class Shape(NamedTuple):
     phase: str = ""  # under which a profile counts it
     defers: bool = False  # whether it leaves the rolling states to `Passes.commit`
     is_draft: bool = False  # whether it runs the draft layers, and not the model
+
+
+@dataclass(frozen=True)
+class Drafted:
+    """What a pass of the draft layers leaves, until the next pass."""
+
+    output: DraftOutput
+    summaries: Array | None  # of its rows, unless they have yet to be conditioned
 
 
 class Tables:
@@ -65,8 +74,6 @@ class Passes:
     def forward(self, shape: Shape, poll: Callable[[int], None] = lambda done: None) -> Array:
         """Returns every row's final state. `poll` is called before each block, with those done."""
         model, step = self.model, self._begin(shape)
-        if model.draft and shape.is_draft:
-            return model.draft.run(step)
         undeferred = replace(step, places=replace(step.places, deferral=None))
         x = self._first_state(step)
         if not model.has_head:
@@ -79,6 +86,15 @@ class Passes:
         if step.places.deferral:
             self.deferrals[shape.rows] = step.places.deferral
         return x
+
+    def draft(self, shape: Shape) -> Drafted:
+        """With the head, since these layers end before Python could have launched it."""
+        layers, queue = self.model.draft, self.queue
+        assert layers
+        output = layers.head(queue, layers.run(self._begin(shape)))
+        summaries = None if layers.is_conditioned else summarize_rows(queue, output.logits)
+        queue.mark("head")
+        return Drafted(output, summaries)
 
     def handed_row(self) -> Hidden:
         """Zeros, in the shapes that any stage hands on for one token. It is for a rehearsal."""

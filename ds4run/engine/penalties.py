@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,17 @@ class Penalties:
         if self._presence or self._frequency:
             self._in_reply[token] += 1
             self._set(token, "deduction", self._presence + self._frequency * self._in_reply[token])
+
+    def after(self, token: int) -> "Penalties":
+        """What they would be if this were the next token. These stay as they are."""
+        if not (self._window_size or self._presence or self._frequency):
+            return self
+        later = copy(self)
+        later._window, later._in_window = self._window.copy(), self._in_window.copy()
+        later._in_reply, later._rows = self._in_reply.copy(), self._rows.copy()
+        later._table = self._table.copy()
+        later.add(token)
+        return later
 
     def _slide_window(self, token: int) -> None:
         self._window.append(token)

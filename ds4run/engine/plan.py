@@ -339,7 +339,6 @@ def _rehearse(passes: Passes, batch_size: int, defers: bool) -> None:
     if draft := passes.model.draft:
         for rows in (1, FEW_TOKENS, STEP_ROWS):
             with scratch.scope():
-                x = passes.forward(Shape(rows, is_prompt=False, is_draft=True))
-                output = draft.head(passes.queue, x)
+                output = passes.draft(Shape(rows, is_prompt=False, is_draft=True)).output
                 draft.condition(passes.queue, output.row(0), 0)
                 sampling_scratch(passes.queue, output.logits)

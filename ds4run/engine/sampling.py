@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -91,6 +92,13 @@ class Draw:
     cuts: on_device.Cuts
     chance: float
 
+    def is_same(self, other: "Draw") -> bool:
+        return (self.sharpness, self.cuts, self.chance) == (
+            other.sharpness,
+            other.cuts,
+            other.chance,
+        ) and self.penalties.tobytes() == other.penalties.tobytes()
+
 
 class Row(Protocol):
     """One row of logits, wherever it is."""
@@ -141,6 +149,8 @@ class Chooser(Protocol):
 
     def begin(self) -> Draw: ...
 
+    def foresee(self, drafted: Sequence[int]) -> list[Draw]: ...
+
     def choose(self, logits: Logits, token: int) -> Choice: ...
 
     def accept(self, token: int) -> None: ...
@@ -182,7 +192,12 @@ class Sampler:
         self._ask_allowed = allowed
         self.instead_of = instead_of
         self._random = default_rng(settings.seed)
+        self._coming: deque[float] = deque()  # its next numbers, at which `foresee` has looked
         self._is_greedy = settings.temperature < _GREEDY_BELOW
+        self._sharpness, self._cuts = 1.0, _BEST
+        if not self._is_greedy:
+            self._sharpness = 1 / settings.temperature
+            self._cuts = on_device.Cuts(settings.top_k, settings.top_p, settings.min_p)
         self.allowed: NDArray[np.bool_] | None = None  # for the choice that has been begun
         self._chance = 0.0
         self._has_begun = False
@@ -192,14 +207,22 @@ class Sampler:
 
         One that is begun again keeps its random number.
         """
-        settings, self.allowed = self._settings, self._ask_allowed()
+        self.allowed = self._ask_allowed()
         if not (self._is_greedy or self._has_begun):
-            self._chance = self._random.random()
-        sharpness, cuts, self._has_begun = 1.0, _BEST, True
-        if not self._is_greedy:
-            sharpness = 1 / settings.temperature
-            cuts = on_device.Cuts(settings.top_k, settings.top_p, settings.min_p)
-        return Draw(self._penalties.table, sharpness, cuts, self._chance)
+            self._chance = self._next_chance()
+        self._has_begun = True
+        return Draw(self._penalties.table, self._sharpness, self._cuts, self._chance)
+
+    def foresee(self, drafted: Sequence[int]) -> list[Draw]:
+        """The draws that will probably follow the one begun, if it and they give these tokens."""
+        draws, penalties = [], self._penalties
+        for ahead, token in enumerate(drafted):
+            if ahead == len(self._coming):
+                self._coming.append(self._random.random())
+            penalties = penalties.after(token)
+            chance = self._chance if self._is_greedy else self._coming[ahead]
+            draws.append(Draw(penalties.table, self._sharpness, self._cuts, chance))
+        return draws
 
     def choose(self, logits: Row, token: int) -> Choice:
         if token == on_device.NOT_A_NUMBER:
@@ -207,7 +230,7 @@ class Sampler:
         if self.allowed is not None or token == on_device.PAST_THE_LEADERS:
             token = self._sample_on_host(logits)
         if (others := self.instead_of(token)) is not None:
-            self.allowed, self._chance = others, self._random.random()
+            self.allowed, self._chance = others, self._next_chance()
             token = self._sample_on_host(logits)
         if self._settings.logprobs is None:
             return Choice(token)
@@ -217,6 +240,9 @@ class Sampler:
         self._has_begun = False
         self.history.append(token)
         self._penalties.add(token)
+
+    def _next_chance(self) -> float:
+        return self._coming.popleft() if self._coming else self._random.random()
 
     def _sample_on_host(self, logits: Row) -> int:
         """For when the candidates may be far from the lead."""
@@ -232,35 +258,69 @@ class Sampler:
         return int(ids[_draw_from_all(values, self._settings, self._chance)])
 
 
+@dataclass
+class KeptRow:
+    """The logits after a drafted token, and what was drawn from them in case it is accepted."""
+
+    drafted: int
+    logits: Logits
+    draw: Draw | None = None
+    token: int = 0  # that `draw` gave
+
+    def sample(self, sampler: Chooser) -> Choice | Exception:
+        """The device is asked again only if the sampler's draw is not the foreseen one."""
+        try:
+            is_foreseen = self.draw and self.draw.is_same(sampler.begin())
+        except Exception as error:
+            return error
+        if is_foreseen:
+            return _choose(sampler, self.logits, self.token)
+        return sample_rows([(sampler, self.logits)])[0]
+
+
 def sample_rows(
-    requests: Sequence[tuple[Chooser, Logits]], confirm: Callable[[], None] = lambda: None
+    requests: Sequence[tuple[Chooser, Logits]],
+    confirm: Callable[[], None] = lambda: None,
+    kept: Sequence[Sequence[KeptRow]] = (),
 ) -> list[Choice | Exception]:
     """The rows are on one device, which is waited for once. An error spoils only its own row.
 
-    `confirm` is called after that wait. If it raises, no sampler has chosen.
+    `confirm` is called after that wait. If it raises, no sampler has chosen. `kept` has the rows
+    of each request's draft, which are drawn from before the same wait.
     """
     if not requests:
         return []
     backend, queue = requests[0][1].backend, requests[0][1].queue
-    tokens = queue.scratch.take((len(requests),), np.int32)
-    results: dict[int, Choice | Exception] = {}
+    tokens = queue.scratch.take((len(requests) + sum(map(len, kept)),), np.int32)
+    errors: dict[int, Exception] = {}
+    foreseen: list[tuple[KeptRow, Draw]] = []
     for row, (sampler, logits) in enumerate(requests):
+        later = kept[row] if kept else ()
         try:
             logits.draw(sampler.begin(), tokens.rows(row, row + 1))
+            foreseen += zip(later, sampler.foresee([each.drafted for each in later]), strict=False)
         except Exception as error:
-            results[row] = error
+            errors[row] = error
+    for row, (each, draw) in enumerate(foreseen, len(requests)):
+        each.logits.draw(draw, tokens.rows(row, row + 1))
     queue.mark("sampling")
-    sampled = tokens.read(backend).tolist()
+    drawn = tokens.read(backend).tolist()
     confirm()
-    for row, token in enumerate(sampled):
-        sampler, logits = requests[row]
-        try:
-            if row not in results:
-                results[row] = choice = sampler.choose(logits, token)
-                sampler.accept(choice.token)
-        except Exception as error:
-            results[row] = error
-    return [results[row] for row in range(len(requests))]
+    for row, (each, draw) in enumerate(foreseen, len(requests)):
+        each.draw, each.token = draw, drawn[row]
+    return [
+        errors[row] if row in errors else _choose(sampler, logits, drawn[row])
+        for row, (sampler, logits) in enumerate(requests)
+    ]
+
+
+def _choose(sampler: Chooser, logits: Logits, token: int) -> Choice | Exception:
+    try:
+        choice = sampler.choose(logits, token)
+        sampler.accept(choice.token)
+    except Exception as error:
+        return error
+    return choice
 
 
 def _with_logprobs(token: int, logits: Row, count: int) -> Choice:

@@ -35,9 +35,15 @@ class Span:
     upcoming: Sequence[int] = ()  # with a lookback: those of the sequence's next span, if known
     drafting_seconds: float = 0.0  # that it has waited for the drafters, which its stats count
 
-    def with_draft(self, tokens: Sequence[int]) -> "Span":
-        ids = np.array([*self.ids, *tokens], np.int32)
-        return replace(self, ids=ids, outputs=self.outputs + len(tokens), drafted=len(tokens))
+    @property
+    def draft(self) -> list[int]:
+        tokens: list[int] = self.ids[len(self.ids) - self.drafted :].tolist()
+        return tokens
+
+    def with_draft(self, tokens: Sequence[int], seconds: float) -> "Span":
+        ids, drafted = np.array([*self.ids.tolist(), *tokens], np.int32), len(tokens)
+        outputs = self.outputs + drafted
+        return replace(self, ids=ids, outputs=outputs, drafted=drafted, drafting_seconds=seconds)
 
 
 @dataclass(frozen=True)
@@ -116,6 +122,9 @@ class Stage(Protocol):
 
     def sample_kept(self, slot: int, row: int, sampler: Sampler) -> Choice | Exception:
         """Chooses after an accepted token. `row` counts the outputs of the last drafting step."""
+
+    def end_drafts(self) -> None:
+        """No more drafted tokens will be accepted, so it may commit those that have been."""
 
     def take_stats(self, slot: int) -> Stats:
         """What has been done for a slot since the last call."""

@@ -179,6 +179,7 @@ class Worker:
                 self._awaited.add(submission.thread)
                 self._served[submission.thread] = now
             submission.events.put((job, event))
+        self._batcher.end_drafts()  # while the readers wake
 
     def _refuse_the_rest(self) -> None:
         while not self._inbox.empty():

@@ -1,5 +1,6 @@
 """The device's part of sampling, which spares copying the whole vocabulary back."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,9 @@ from ds4run.launch.signatures import constant
 PAST_THE_LEADERS = constant("PAST_THE_LEADERS")
 NOT_A_NUMBER = constant("NOT_A_NUMBER")
 TOKEN_PENALTY = np.dtype([("id", "i4"), ("bias", "f4"), ("repeat", "f4"), ("deduction", "f4")])
+
+_GROUPS, _BEST = constant("LOGIT_GROUPS"), constant("BEST_PER_GROUP")
+_SUMMARY = 2 * _BEST + 1, _GROUPS
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,26 @@ def penalize(queue: Queue, logits: Array, penalties: Array) -> None:
     queue.launch(instance("penalize"), grid, logits=logits, penalties=penalties, count=count)
 
 
-def summarize(queue: Queue, logits: Array, sharpness: float) -> Array:
+def summarize(queue: Queue, logits: Array, sharpness: float, out: Array | None = None) -> Array:
     """Ids, logits and masses of the groups in one array, so that `read_leaders` copies once."""
-    groups, best = constant("LOGIT_GROUPS"), constant("BEST_PER_GROUP")
-    summary = queue.scratch.take((2 * best + 1, groups))
+    summary = queue.scratch.take(_SUMMARY) if out is None else out.view(_SUMMARY)
     queue.launch(
         instance("top_logits"),
-        (groups, 1),
+        (_GROUPS, 1),
         logits=logits,
         **_parts(summary),
         vocabulary=logits.size,
         sharpness=sharpness,
     )
     return summary
+
+
+def summarize_rows(queue: Queue, logits: Array) -> Array:
+    """A summary of each row, for `read_likeliest`."""
+    summaries = queue.scratch.take((len(logits), *_SUMMARY))
+    for row in range(len(logits)):
+        summarize(queue, logits.rows(row, row + 1), 1.0, summaries.rows(row, row + 1))
+    return summaries
 
 
 def draw(
@@ -85,19 +96,33 @@ def draw(
 
 
 def _parts(summary: Array) -> dict[str, Array]:
-    best, groups = len(summary) // 2, summary.shape[1]
     return {
-        "ids": summary.view((groups, best), np.int32),
-        "best": summary.rows(best, 2 * best),
-        "masses": summary.rows(2 * best, 2 * best + 1),
+        "ids": summary.view((_GROUPS, _BEST), np.int32),
+        "best": summary.rows(_BEST, 2 * _BEST),
+        "masses": summary.rows(2 * _BEST, 2 * _BEST + 1),
     }
+
+
+def read_likeliest(backend: Backend, summaries: Array) -> list[tuple[int, float] | None]:
+    """A best token of each row, with its probability. None for a row that is not all numbers."""
+    return [_likeliest(values) for values in summaries.read(backend).reshape(len(summaries), -1)]
+
+
+def _likeliest(summary: NDArray[np.float32]) -> tuple[int, float] | None:
+    listed = _GROUPS * _BEST
+    firsts = summary[listed : 2 * listed : _BEST]
+    group = int(firsts.argmax())
+    if not math.isfinite(highest := firsts[group]):
+        return None
+    mass = float(summary[2 * listed :].dot(np.exp(firsts - highest)))
+    token = int(summary.view(np.int32)[group * _BEST])
+    return (token, 1 / mass) if 0 < mass < math.inf else None
 
 
 def read_leaders(backend: Backend, summary: Array, sharpness: float) -> Leaders:
     values = summary.read(backend)
-    best = len(values) // 2
-    ids = values[:best].view(np.int32).reshape(-1, best)
-    logits = values[best : 2 * best].reshape(-1, best)
+    ids = values[:_BEST].view(np.int32).reshape(-1, _BEST)
+    logits = values[_BEST : 2 * _BEST].reshape(-1, _BEST)
     highest = logits[:, 0].max()
     mass = values[-1] @ np.exp((logits[:, 0].astype(np.float64) - highest) * sharpness)
     # A group may hold more tokens at or below its last listed one, so only those above are certain.

@@ -64,10 +64,9 @@ def seen(monkeypatch):
         found.append(Seen(len(draft.request.history), drafted, guess, logits))
         return guess
 
-    def noting_layers(self, draft):
-        guess, rows = read(self, draft), self._outputs[draft.request.slot]
-        logits = rows[len(draft.guesses) % len(rows)].logits
-        return note(draft, guess, logits.read(self._stage.backend)[0])
+    def noting_layers(self, drafts):
+        guesses, logits = read(self, drafts), self._drafted.output.logits.read(self._stage.backend)
+        return list(map(note, drafts, guesses, logits[list(map(self._row, drafts))]))
 
     monkeypatch.setattr(LayerDrafter, "_read", noting_layers)
     monkeypatch.setattr(ModelDrafter, "_guess", lambda self, d: list(map(note, d, run(self, d))))
@@ -220,9 +219,9 @@ def test_draft_experts_are_cached_and_give_way_when_idle(monkeypatch):
         model = loaded_model(session.engine)
         read, after_drafts = LayerDrafter._read, []
 
-        def looking(drafter, draft):
+        def looking(drafter, drafts):
             after_drafts.append(model.stage.snapshot().experts)
-            return read(drafter, draft)
+            return read(drafter, drafts)
 
         monkeypatch.setattr(LayerDrafter, "_read", looking)
         list(session.generate(PROMPT, 8, **SAMPLING))

@@ -83,6 +83,7 @@ class Device:
             self.unit += 1 / steps
             spans = [Span(slot, 0, np.zeros(1, np.int32), 1) for slot in range(replies)]
             spans = speculation.extend(spans, samplers, [100] * replies)
+            speculation.think_ahead()
             self.spend(1 + self.row_cost * (sum(len(span.ids) for span in spans) - 1))
             speculation.note(spans, samplers)
             for sampler in samplers:

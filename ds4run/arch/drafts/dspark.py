@@ -32,6 +32,7 @@ class DsparkSizes:
 
 class Dspark(DraftLayers):
     name = "DSpark"
+    is_conditioned = True
 
     def __init__(self, weights: Weights, model: Deepseek4, sizes: DsparkSizes) -> None:
         dim, vocabulary, first = model.sizes.dim, model.vocabulary, len(model.blocks)

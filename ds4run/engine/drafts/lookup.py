@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from operator import mul
 from weakref import WeakKeyDictionary
 
@@ -37,16 +37,18 @@ class LookupDrafter:
         self._lookups: WeakKeyDictionary[Sampler, Lookup] = WeakKeyDictionary()
 
     def expect(self, requests: Sequence[Request]) -> list[Sequence[float]]:
-        return [draft.chances for draft in self.propose(requests)]
+        return [self._lookup(each).expect(each.history, each.most) for each in requests]
 
     def passes(self, length: int) -> int:
         return 0
 
     def propose(self, requests: Sequence[Request], least_chance: float = 0.0) -> list[Draft]:
-        for request in requests:
-            if request.reply not in self._lookups:
-                self._lookups[request.reply] = Lookup(self._chances)
-        return [self._lookups[each.reply].propose(each.history, each.most) for each in requests]
+        return [self._lookup(each).propose(each.history, each.most) for each in requests]
+
+    def _lookup(self, request: Request) -> "Lookup":
+        if not (lookup := self._lookups.get(request.reply)):
+            lookup = self._lookups[request.reply] = Lookup(self._chances)
+        return lookup
 
 
 class Lookup:
@@ -59,16 +61,19 @@ class Lookup:
         self._source = 0  # the position of the token that the match predicts
         self._length = 0  # of the match; 0 if there is none
 
+    def expect(self, history: Sequence[int], most: int) -> list[float]:
+        if len(history) > self._count:
+            self._take(history[self._count :])
+            if not self._length:
+                self._search()
+        lengths = range(self._length, self._length + most) if self._length else ()
+        return list(accumulate(map(self._chances.of, lengths), mul))
+
     def propose(self, history: Sequence[int], most: int) -> Draft:
-        self._take(history[self._count :])
-        if not self._length:
-            self._search()
-        if not self._length:
-            return Draft()
-        following = self._tokens[self._source : min(self._source + most, self._count)]
-        steps = (self._chances.of(self._length + ahead) for ahead in range(most))
+        chances = self.expect(history, most)
         # A match that runs into the present goes on as a repetition.
-        return Draft(np.resize(following, most).tolist(), list(accumulate(steps, mul)))
+        following = cycle(history[self._source : self._source + most])
+        return Draft(list(islice(following, len(chances))), chances)
 
     def _take(self, new: Sequence[int]) -> None:
         end = self._count + len(new)

@@ -80,7 +80,8 @@ class NeuralDrafter(ABC):
         for request in requests:
             self._learn(request)
         longest = self.longest if len(requests) <= self.most_replies else 0
-        chances = [self._first.hope * self._later.value**ahead for ahead in range(longest)]
+        first, later = self._first.hope, self._later.value
+        chances = [first * later**ahead for ahead in range(longest)]
         return [chances[: request.most] for request in requests]
 
     def passes(self, length: int) -> int:

@@ -39,6 +39,9 @@ class DrafterCost:
     def of(self, length: int) -> float:
         return self._drafter.passes(length) * self._pass
 
+    def spend_savings(self) -> None:
+        self._savings = 0.0
+
     def learn(self, length: int, cost: float) -> None:
         if passes := self._drafter.passes(length):
             self._timings.append(cost / passes)
@@ -47,9 +50,7 @@ class DrafterCost:
     def affords_trial(self) -> bool:
         """Called in each step without drafts."""
         self._savings += _TRIAL_SHARE
-        if is_due := 0 < self.of(1) <= self._savings:
-            self._savings = 0.0
-        return is_due
+        return 0 < self.of(1) <= self._savings
 
 
 class DraftPolicy:
@@ -64,7 +65,7 @@ class DraftPolicy:
         self._recorded: set[tuple[int, bool]] = set()  # the kinds of step that have run
         self._follows_draft = False
         self._drafts_in_a_row = self._plain_steps = 0
-        self._costs = self._estimate()
+        self._costs, self._is_stale = self._estimate(), False
 
     @property
     def unit(self) -> float | None:
@@ -82,20 +83,21 @@ class DraftPolicy:
 
         `drafting` is the cost of making them, by the length of the longest.
         """
-        lengths = [0] * len(chances)
-        best = Plan(lengths, _LEAST_GAIN * rows / self._costs[rows], 0.0)
-        offers = [(chance, which) for which, each in enumerate(chances) for chance in each]
-        offers.sort(key=lambda offer: -offer[0])
-        tokens = float(rows)
-        for count, (chance, which) in enumerate(offers[: MOST_ROWS - rows], 1):
-            lengths = [length + (index == which) for index, length in enumerate(lengths)]
-            tokens += chance
-            cost = self._costs[rows + count] + drafting(max(lengths))
-            if tokens / cost > best.rate:
-                row_cost = (self._costs[rows + count] - self._costs[rows]) / count
-                further = drafting(max(lengths) + 1) - drafting(max(lengths))
-                best = Plan(lengths, tokens / cost, tokens / cost * (row_cost + further))
-        return best
+        costs, lengths = self._costs, [0] * len(chances)
+        best, best_rate, best_count = lengths.copy(), _LEAST_GAIN * rows / costs[rows], 0
+        offers = sorted((-chance, which) for which, each in enumerate(chances) for chance in each)
+        tokens, longest = float(rows), 0
+        for count, (negated_chance, which) in enumerate(offers[: MOST_ROWS - rows], 1):
+            lengths[which] += 1
+            longest = max(longest, lengths[which])
+            tokens -= negated_chance
+            if (rate := tokens / (costs[rows + count] + drafting(longest))) > best_rate:
+                best, best_rate, best_count = lengths.copy(), rate, count
+        if not best_count:
+            return Plan(best, best_rate, 0.0)
+        row_cost = (costs[rows + best_count] - costs[rows]) / best_count
+        further = drafting(max(best) + 1) - drafting(max(best))
+        return Plan(best, best_rate, best_rate * (row_cost + further))
 
     def lengths(self, rows: int, drafts: Sequence[Draft]) -> list[int]:
         """How much to verify of drafts that have been made."""
@@ -113,10 +115,15 @@ class DraftPolicy:
             self._plain_steps += 1
             if self._timings and self._plain_steps % _FORGETTING_STEPS == 0:
                 self._timings.popleft()
-                self._costs = self._estimate()
+                self._is_stale = True
         elif drafted and self._units:
             self._timings.append((rows, seconds / median_low(self._units)))
-            self._costs = self._estimate()
+            self._is_stale = True
+
+    def update_costs(self) -> None:
+        """By what it has learnt. This takes long enough to be left until the device is busy."""
+        if self._is_stale:
+            self._costs, self._is_stale = self._estimate(), False
 
     def _estimate(self) -> list[float]:
         """By rows. A size with few timings of its own follows the others' cost of a row."""

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from ds4run.engine.drafts.drafter import Draft, Drafter, Request
@@ -18,6 +18,18 @@ from ds4run.engine.sampling import Sampler
 from ds4run.engine.stage import Retry, Span
 
 _BEYOND_THE_PLAN = 2  # tokens that a drafter may add, when it is sure of those before
+
+# After so many steps without a draft, planning waits until a step is under way. That costs no time,
+# but the next draft then comes one step late.
+_STEPS_BEFORE_REST = 16
+
+
+@dataclass(frozen=True)
+class _Order:
+    drafter: Drafter
+    lengths: list[int]  # the most for each request
+    least_chance: float
+    is_trial: bool
 
 
 class Speculation:
@@ -32,6 +44,10 @@ class Speculation:
         self._context, self._clock = context, clock
         # For each reply, its drafted tokens with their kept rows.
         self._ahead: WeakKeyDictionary[Sampler, deque[tuple[int, int]]] = WeakKeyDictionary()
+        self._has_drafts = False  # from a step that has some, until they `have_ended`
+        self._plain_steps = 0  # in a row
+        self._may_pay = False  # whether the latest plan asked for a draft
+        self._unplanned: tuple[int, list[Request]] | None = None  # a step's rows and requests
         self._started = 0.0
 
     def accept(self, sampler: Sampler, token: int) -> int | None:
@@ -47,6 +63,14 @@ class Speculation:
     def drop(self, sampler: Sampler) -> None:
         self._ahead.pop(sampler, None)
 
+    def have_ended(self) -> bool:
+        """True once for each step with drafts, when no reply's latest token is the drafted one."""
+        if not self._has_drafts:
+            return False
+        ahead = self._ahead.items()
+        self._has_drafts = any(left and left[0][0] == reply.history[-1] for reply, left in ahead)
+        return not self._has_drafts
+
     def extend(
         self, spans: Sequence[Span], samplers: Sequence[Sampler | None], ends: Sequence[int]
     ) -> list[Span]:
@@ -59,18 +83,26 @@ class Speculation:
             most = min(MOST_ROWS - rows, min(end, self._context) - span.start - 1)
             if sampler and most > 0:
                 requests[index] = Request(sampler, span.slot, most)
-        extended = list(spans)
-        if requests and (drafts := self._draft(rows, list(requests.values()))):
-            lengths = self.policy.lengths(rows, drafts)
+        extended, self._unplanned = list(spans), None
+        self._plain_steps += bool(requests)
+        if requests and self._plain_steps > _STEPS_BEFORE_REST and not self._may_pay:
+            self._unplanned = rows, list(requests.values())
+        elif requests and (drafts := self._draft(rows, list(requests.values()))):
+            lengths, seconds = self.policy.lengths(rows, drafts), self._clock() - began
             for index, draft, length in zip(requests, drafts, lengths, strict=True):
-                extended[index] = spans[index].with_draft(draft.tokens[:length])
-            if any(lengths):  # the stage keeps the logits of one step
-                self._ahead.clear()
+                extended[index] = spans[index].with_draft(draft.tokens[:length], seconds)
+            if any(lengths):
+                self._plain_steps = 0
+                self._ahead.clear()  # the stage keeps the logits of one step
         self._started = self._clock()
-        return [
-            replace(span, drafting_seconds=self._started - began) if sampler else span
-            for span, sampler in zip(extended, samplers, strict=True)
-        ]
+        return extended
+
+    def think_ahead(self) -> None:
+        """Called while the device runs the step that `extend` made."""
+        self.policy.update_costs()
+        if self._unplanned:
+            self._may_pay = self._plan(*self._unplanned) is not None
+            self._unplanned = None
 
     def note(self, spans: Sequence[Span], samplers: Sequence[Sampler | None]) -> None:
         """Takes the step that `extend` made, once it has run."""
@@ -81,32 +113,43 @@ class Speculation:
         for span, sampler in zip(spans, samplers, strict=True):
             if span.drafted and sampler:
                 kept = range(row + 1, row + span.outputs)
-                self._ahead[sampler] = deque(zip(span.ids[1:].tolist(), kept, strict=True))
+                self._ahead[sampler] = deque(zip(span.draft, kept, strict=True))
+                self._has_drafts = True
             row += span.outputs
 
-    def _draft(self, rows: int, requests: list[Request]) -> list[Draft]:
-        """By the drafter that promises most, or on trial by one that promises nothing."""
+    def _plan(self, rows: int, requests: list[Request]) -> _Order | None:
+        """For the drafter that promises most, or on trial for one that promises nothing."""
         chances = {drafter: drafter.expect(requests) for drafter in self.drafters}
-        if not (unit := self.policy.unit):
-            return []
+        if not self.policy.unit:
+            return None
         plans = {
             drafter: self.policy.plan(rows, chances[drafter], cost.of)
             for drafter, cost in self.drafters.items()
         }
         drafter, plan = max(plans.items(), key=lambda each: each[1].rate)
         lengths = [length and length + _BEYOND_THE_PLAN for length in plan.lengths]
-        if not any(lengths):
-            able = (each for each in self.drafters if chances[each][0])
-            if not (tried := [each for each in able if self.drafters[each].affords_trial()]):
-                return []
-            drafter, lengths[0] = tried[0], 1
+        if any(lengths):
+            return _Order(drafter, lengths, plan.least_chance, is_trial=False)
+        able = (each for each in self.drafters if chances[each][0])
+        if tried := [each for each in able if self.drafters[each].affords_trial()]:
+            return _Order(tried[0], [1, *lengths[1:]], plan.least_chance, is_trial=True)
+        return None
+
+    def _draft(self, rows: int, requests: list[Request]) -> list[Draft]:
+        order, unit = self._plan(rows, requests), self.policy.unit
+        self._may_pay = order is not None
+        if not (order and unit):
+            return []
+        cost = self.drafters[order.drafter]
+        if order.is_trial:
+            cost.spend_savings()
         requests = [
-            replace(request, most=min(request.most, length))
-            for request, length in zip(requests, lengths, strict=True)
+            Request(request.reply, request.slot, min(request.most, length))
+            for request, length in zip(requests, order.lengths, strict=True)
         ]
         with suppress(Retry):  # a draft leaves the model's own state alone
-            began, drafts = self._clock(), drafter.propose(requests, plan.least_chance)
-            cost, longest = (self._clock() - began) / unit, max(len(d.tokens) for d in drafts)
-            self.drafters[drafter].learn(max(longest, 1), cost)
+            began, drafts = self._clock(), order.drafter.propose(requests, order.least_chance)
+            longest = max(len(draft.tokens) for draft in drafts)
+            cost.learn(max(longest, 1), (self._clock() - began) / unit)
             return drafts
         return []

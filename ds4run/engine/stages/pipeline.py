@@ -125,6 +125,9 @@ class Pipeline(Runner):
         count_accepted(self._counted[slot], time.perf_counter() - started)
         return choice
 
+    def end_drafts(self) -> None:
+        """Each stage commits with its next order."""
+
     def take_stats(self, slot: int) -> Stats:
         of_stages = self._stats_of_stages(slot)
         self._taken += (own := self._counted.pop(slot, Stats()))

@@ -84,6 +84,9 @@ class _Drawing:
     def begin(self) -> Draw:
         return self.draw
 
+    def foresee(self, drafted: Sequence[int]) -> list[Draw]:
+        return []
+
     def choose(self, logits: Logits, token: int) -> Choice:
         self.keep(logits.read())
         return Choice(token)
