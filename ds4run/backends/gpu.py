@@ -23,7 +23,8 @@ from ds4run.sizes import format_bytes
 # reclaiming the pages of a mapped file that it has pinned can hang the machine.
 _STAGING_BYTES = 8 << 20
 
-# One core fills it from a mapped file at 3 GB/s, which would be most of a resident start.
+# One core fills it from a mapped file at 3 GB/s, which would be most of a resident start. A
+# step's logits for many sequences are shared out too, since the device waits meanwhile.
 _LEAST_SHARED_BYTES = 2 << 20
 _COPYING_THREADS = 8
 
@@ -135,7 +136,7 @@ class GpuBackend(Backend):
         for index, start in enumerate(range(0, source.nbytes, _STAGING_BYTES)):
             piece = source[start : start + _STAGING_BYTES]
             staging = self._staging[index % 2]
-            self._stage(staging, piece)  # while the other buffer is on its way
+            self._copy_on_host(staging.data[: piece.nbytes], piece)  # while the other is on its way
             if index:
                 self.synchronize()
             self.upload(address + start, staging.address, piece.nbytes)
@@ -156,10 +157,11 @@ class GpuBackend(Backend):
         for start in range(0, nbytes, _STAGING_BYTES):
             size = min(_STAGING_BYTES, nbytes - start)
             self._driver.copy(staging.address, address + start, size, Direction.TO_HOST, self._main)
-            result[start : start + size : mmap.PAGESIZE] = 0  # faults, while the device is busy
+            if not start:
+                result[:: mmap.PAGESIZE] = 0  # faults, while the device is busy
             self._driver.synchronize(self._main)
             self._sent_bytes = 0
-            result[start : start + size] = staging.data[:size]
+            self._copy_on_host(result[start : start + size], staging.data[:size])
         return result
 
     def copy(self, address: int, source: int, nbytes: int) -> None:
@@ -243,14 +245,14 @@ class GpuBackend(Backend):
             with suppress(DeviceError):  # after a fault every call fails, and nothing can be done
                 step()
 
-    def _stage(self, staging: HostBlock, piece: NDArray[np.uint8]) -> None:
-        if piece.nbytes < _LEAST_SHARED_BYTES:
-            staging.data[: piece.nbytes] = piece
+    def _copy_on_host(self, to: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
+        if source.nbytes < _LEAST_SHARED_BYTES:
+            to[:] = source
             return
         if not self._copier:
             self._copier = CpuBackend(min(host.core_count(), _COPYING_THREADS))
             self._releases[self._copier] = self._copier.close
-        self._copier.copy(staging.address, piece.ctypes.data, piece.nbytes)
+        self._copier.copy(to.ctypes.data, source.ctypes.data, source.nbytes)
 
     @contextmanager
     def _pinning(self, nbytes: int) -> Iterator[None]:

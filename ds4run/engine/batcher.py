@@ -1,5 +1,6 @@
 """Chooses what each pass holds. This is policy alone: it runs on any `Stage`, in one thread."""
 
+from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -111,8 +112,7 @@ class Batcher:
         self._take_prefix(task)
         if task.rows > self._limits.batch:
             self._events.append((job, Reading(0, task.rows)))
-        self._tasks.append(task)
-        self._tasks.sort(key=lambda each: each.job.rank)
+        insort(self._tasks, task, key=lambda each: each.job.rank)
 
     def cancel(self, sequence: TokenSequence) -> None:
         """Ends its job, if it has one. The next `step` reports that."""
@@ -217,8 +217,11 @@ class Batcher:
     def _rows(self, task: Task, most: int) -> int:
         """A span ends at a stop, and where the tokens that are read again do."""
         position, held = task.job.sequence.position + task.ahead, len(task.job.sequence.tokens)
-        ends = [stop - position for stop in (*task.stops, held) if stop > position]
-        return min(task.rows - task.ahead, most, *ends)
+        rows = min(task.rows - task.ahead, most)
+        for stop in (*task.stops, held):
+            if position < stop < position + rows:
+                rows = stop - position
+        return rows
 
     def _take_prefix(self, task: Task) -> None:
         job, sequence = task.job, task.job.sequence
@@ -236,7 +239,8 @@ class Batcher:
         sequence = task.job.sequence
         try:
             end = sequence.position + task.ahead + rows
-            if not self._pool.make_room(sequence, end, self._claims(task)):
+            needs_room = end > sequence.writable
+            if needs_room and not self._pool.make_room(sequence, end, self._claims(task)):
                 return False
             if self._pool.rolls and not task.ahead and self._wants_checkpoint(task, rows):
                 self._pool.checkpoint(sequence)
