@@ -53,9 +53,18 @@ class Context:
         self.sequence = sequence = TokenSequence()
         self.is_awaited = False  # whether a coroutine is waiting for a chunk
         self._turn = 0
+        self._has_posted = False  # whether tokens may be on their way to the sequence
         model.worker.post(partial(model.pool.add, sequence))
         model.worker.require_open()
         weakref.finalize(self, model.worker.post, partial(model.pool.close, sequence))
+
+    @property
+    def tokens(self) -> list[int]:
+        if self._has_posted:
+            with suppress(InputError):
+                self.model.worker.call(lambda: None)
+            self._has_posted = False
+        return self.sequence.tokens
 
     def stats(self) -> Stats:
         try:
@@ -65,7 +74,7 @@ class Context:
 
     def eval(self, ids: list[int], all_logits: bool) -> NDArray[np.float32]:
         self._begin_turn()
-        before = len(self.sequence.tokens)
+        before = len(self.tokens)
         require_room(self.model, before + len(ids), "These ids would bring the context to")
         try:
             logits = self.run(Job(self.sequence, ids, all_logits=all_logits))
@@ -77,25 +86,27 @@ class Context:
             raise
 
     def reply(self, turn: Turn, cancellation: Cancellation | None = None) -> Iterator[Chunk]:
-        """Each token is a job of its own, so that the engine never runs ahead of the reader."""
+        """The sequence never runs ahead of the reader, so each step is a job of its own."""
         begun = self._begin_turn()
         if turn.limit == 0:
             yield Chunk("", None, "length")
             return
         job = self.prompt_job(turn)
         while True:
+            job.chooses_ahead = turn.is_free
             if cancellation:
                 cancellation.watch(job)
-            choice = self.run(job)
-            assert isinstance(choice, Choice)
-            yield (chunk := turn.take(choice))
-            if chunk.finish_reason:
-                return
-            if begun != self._turn or self.sequence.closed:
-                raise InputError(
-                    "This reply cannot go on, because its session has since been used or closed. "
-                    "Give each reply in progress its own session, from Engine.session()."
-                )
+            finished = self._await(job)
+            assert isinstance(finished.result, Choice)
+            choices = [finished.result, *finished.further]
+            for taken, choice in enumerate(choices, 1):
+                yield (chunk := turn.take(choice))
+                if chunk.finish_reason:
+                    return
+                self._require_turn(begun)
+                if taken < len(choices):
+                    self._has_posted = True
+                    self.model.worker.post(partial(self.model.batcher.append, job, choice.token))
             job = Job(self.sequence, [choice.token], sampler=job.sampler, rank=job.rank)
 
     def prompt_job(self, turn: Turn) -> Job:
@@ -104,6 +115,9 @@ class Context:
 
     def run(self, job: Job) -> NDArray[np.float32] | Choice:
         """Waits for a job. If this raises, the job has ended too."""
+        return self._await(job).result
+
+    def _await(self, job: Job) -> Finished:
         events, progress, total = Events(), self.model.progress, 0
         try:
             self.model.worker.submit(job, events)
@@ -114,7 +128,8 @@ class Context:
                 self.sequence.require_open()
             if isinstance(event, BaseException):
                 raise event
-            return event.result
+            self._has_posted = False
+            return event
         except BaseException:
             job.cancelled = True
             with suppress(InputError):
@@ -173,7 +188,7 @@ class Context:
         self.sequence.require_open()
         archive = self.model.archive
         with _explained("write", path):
-            header, states = archive.describe(self.sequence, 0, len(self.sequence.tokens))
+            header, states = archive.describe(self.sequence, 0, len(self.tokens))
             if path.exists() and (not path.is_file() or self.model.file.is_stored_in(path)):
                 kind = "the model itself" if path.is_file() else "not a regular file"
                 raise InputError(f"{path} is {kind}. Save the session under another name.")
@@ -210,6 +225,13 @@ class Context:
         self.sequence.require_open()
         self._turn += 1
         return self._turn
+
+    def _require_turn(self, begun: int) -> None:
+        if begun != self._turn or self.sequence.closed:
+            raise InputError(
+                "This reply cannot go on, because its session has since been used or closed. "
+                "Give each reply in progress its own session, from Engine.session()."
+            )
 
 
 @contextmanager

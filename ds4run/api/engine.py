@@ -197,7 +197,7 @@ class Session:
     @property
     def tokens(self) -> tuple[int, ...]:
         """What the context holds now."""
-        return tuple(self._context.sequence.tokens)
+        return tuple(self._context.tokens)
 
     @property
     def stats(self) -> Stats:

@@ -118,6 +118,11 @@ class Turn:
         last = range(len(self.ids))[-_MAX_OPENING_TOKENS:]
         return next((at for at in last if self.ids[at] in markers), last[-1])
 
+    @property
+    def is_free(self) -> bool:
+        """Whether `allowed` and `instead_of` will never rule out a token."""
+        return not (self._guide or self._guard) and self._reasoning_limit >= self.limit
+
     def allowed(self) -> NDArray[np.bool_] | None:
         """Which tokens may come next, unless all may."""
         allowed = self._guide.allowed() if self._guide else None

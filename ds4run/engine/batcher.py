@@ -1,7 +1,8 @@
 """Chooses what each pass holds. This is policy alone: it runs on any `Stage`, in one thread."""
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -13,6 +14,7 @@ from ds4run.engine.sampling import Choice, Sampler
 from ds4run.engine.stage import Cancelled, Output, Retry, Span, Stage
 from ds4run.engine.state.pool import SequencePool
 from ds4run.engine.state.sequence import TokenSequence
+from ds4run.errors import DeviceError
 from ds4run.launch.places import PAGE_TOKENS
 
 # Tokens from one checkpoint to the next, at least. A short step takes less time than a copy.
@@ -35,6 +37,7 @@ class Job:
     all_logits: bool = False
     sampler: Sampler | None = None  # with one the result is a token, and not logits
     follow: Callable[[Choice], bool] | None = None  # takes each token; True asks for another
+    chooses_ahead: bool = False  # whether its sampler needs no word from the token's reader
     watched: bool = True  # whether someone waits for each token, so that long pauses matter
     rank: int = field(default_factory=next_rank)  # the lower has the first claim on memory
     cancelled: bool = False  # any thread may set it
@@ -51,6 +54,7 @@ class Reading:
 @dataclass(frozen=True)
 class Finished:
     result: NDArray[np.float32] | Choice
+    further: Sequence[Choice] = ()  # that a draft has given. The token before each awaits `append`
 
 
 Event = Reading | Finished | BaseException
@@ -119,6 +123,19 @@ class Batcher:
         for task in [each for each in self._tasks if each.job.sequence is sequence]:
             self._end(task, Cancelled())
 
+    def append(self, job: Job, token: int) -> None:
+        """Gives a finished job's sequence the drafted token before its next `further` choice.
+
+        If the rolling state has given up on the draft meanwhile, the next job reads it again.
+        """
+        sequence = job.sequence
+        assert self._speculation and job.sampler
+        self._speculation.accept(job.sampler, token)
+        if sequence.position == len(sequence.tokens) and self._accept(sequence):
+            sequence.position += 1
+        sequence.tokens.append(token)
+        self.end_drafts()
+
     def step(self, company: bool = False) -> list[tuple[Job, Event]]:
         """Reports what there is to report, or else runs one pass.
 
@@ -152,16 +169,40 @@ class Batcher:
         speculation, sequence = self._speculation, task.job.sequence
         while speculation and task in self._tasks and (sampler := task.replying):
             row = speculation.accept(sampler, task.left[0])
-            slot = None if task.job.cancelled else sequence.slot
-            if row is None or slot is None or not self._stage.can_accept(slot):
+            if row is None or task.job.cancelled or not self._accept(sequence):
                 speculation.drop(sampler)
                 return
             try:
-                self._advance(task, 1, self._stage.sample_kept(slot, row, sampler))
+                self._advance(task, 1, self._sample_kept(task.job, row))
             except Retry:
                 speculation.drop(sampler)
             except BaseException as error:
                 self._end(task, error)
+
+    def _accept(self, sequence: TokenSequence) -> bool:
+        if sequence.slot is None or not self._stage.can_accept(sequence.slot):
+            return False
+        self._stage.accept(sequence.slot)
+        return True
+
+    def _sample_kept(self, job: Job, row: int) -> Choice | Exception:
+        assert job.sampler and job.sequence.slot is not None
+        return self._stage.sample_kept(job.sequence.slot, row, job.sampler)
+
+    def _choose_ahead(self, job: Job) -> list[Choice]:
+        """As far as its draft was right, which spares the reader a job for each of these tokens.
+
+        A choice that fails is left to the job that asks for it.
+        """
+        further: list[Choice] = []
+        if not (self._speculation and job.sampler and job.chooses_ahead):
+            return further
+        with suppress(Retry, DeviceError):
+            for row in self._speculation.kept_rows(job.sampler):
+                if not isinstance(choice := self._sample_kept(job, row), Choice):
+                    break
+                further.append(choice)
+        return further
 
     def _choose(self, company: bool) -> Chosen:
         """For the next pass. They have been given room."""
@@ -332,7 +373,7 @@ class Batcher:
             if job.follow and job.follow(output):
                 task.left, task.total, task.has_sampled = [output.token], 1, True
             else:
-                self._end(task, Finished(output))
+                self._end(task, Finished(output, self._choose_ahead(job)))
         elif output is not None:
             self._take_logits(task, output)
 

@@ -174,19 +174,18 @@ class DeviceStage:
         return not self._defers or slot in self._pending
 
     def accept(self, slot: int) -> None:
-        """Takes note that one more token of the slot's draft was right."""
+        self._meter.note_accepted(slot)
         if self._defers:
             self._pending.accept(slot)
 
     def sample_kept(self, slot: int, row: int, sampler: Chooser) -> Choice | Exception:
-        self.accept(slot)
         self._recover()
         started = time.perf_counter()
         if self.queue.profile:
             self.queue.profile.phase = "decode"
             self.queue.mark(None)
         choice = self._kept[row].sample(sampler)
-        self._meter.note_accepted(slot, time.perf_counter() - started)
+        self._meter.note_sampling(slot, time.perf_counter() - started)
         return choice
 
     def end_drafts(self) -> None:

@@ -27,10 +27,9 @@ def count_span(stats: Stats, span: Span, seconds: float) -> None:
         stats.prefill_seconds += seconds
 
 
-def count_accepted(stats: Stats, seconds: float) -> None:
+def count_accepted(stats: Stats) -> None:
     stats.accepted_tokens += 1
     stats.decode_tokens += 1
-    stats.decode_seconds += seconds
 
 
 class Meter:
@@ -74,8 +73,12 @@ class Meter:
         """Its time comes with the span that it drafts for."""
         self._note_profile(self._count_layers(self._draft_layers))
 
-    def note_accepted(self, slot: int, seconds: float) -> None:
-        count_accepted(self._stats[slot], seconds)
+    def note_accepted(self, slot: int) -> None:
+        count_accepted(self._stats[slot])
+
+    def note_sampling(self, slot: int, seconds: float) -> None:
+        """That follows a drafted token, and so is no part of a pass."""
+        self._stats[slot].decode_seconds += seconds
 
     def abandon(self) -> None:
         """Counts the layers that a pass got through. Those without experts come first."""

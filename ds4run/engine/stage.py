@@ -120,8 +120,11 @@ class Stage(Protocol):
     def can_accept(self, slot: int) -> bool:
         """False once the rolling state has given up on the rest of the slot's draft."""
 
+    def accept(self, slot: int) -> None:
+        """Takes note that the slot's sequence holds one more token of its draft."""
+
     def sample_kept(self, slot: int, row: int, sampler: Sampler) -> Choice | Exception:
-        """Chooses after an accepted token. `row` counts the outputs of the last drafting step."""
+        """Chooses after a drafted token. `row` counts the outputs of the last drafting step."""
 
     def end_drafts(self) -> None:
         """No more drafted tokens will be accepted, so it may commit those that have been."""

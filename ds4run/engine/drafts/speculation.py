@@ -7,9 +7,11 @@ already there. So drafts change when logits are computed, and nothing else.
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ds4run.engine.drafts.drafter import Draft, Drafter, Request
@@ -22,6 +24,17 @@ _BEYOND_THE_PLAN = 2  # tokens that a drafter may add, when it is sure of those 
 # After so many steps without a draft, planning waits until a step is under way. That costs no time,
 # but the next draft then comes one step late.
 _STEPS_BEFORE_REST = 16
+
+
+class _Verified(NamedTuple):
+    """A drafted token whose step has run."""
+
+    position: int
+    token: int
+    row: int  # of the kept logits after it
+
+    def was_chosen(self, reply: Sampler) -> bool:
+        return self.position < len(reply.history) and reply.history[self.position] == self.token
 
 
 @dataclass(frozen=True)
@@ -42,8 +55,8 @@ class Speculation:
         self.policy = DraftPolicy()
         self.drafters = {drafter: DrafterCost(drafter) for drafter in drafters}
         self._context, self._clock = context, clock
-        # For each reply, its drafted tokens with their kept rows.
-        self._ahead: WeakKeyDictionary[Sampler, deque[tuple[int, int]]] = WeakKeyDictionary()
+        # For each reply, those that its sequence does not hold yet.
+        self._ahead: WeakKeyDictionary[Sampler, deque[_Verified]] = WeakKeyDictionary()
         self._has_drafts = False  # from a step that has some, until they `have_ended`
         self._plain_steps = 0  # in a row
         self._may_pay = False  # whether the latest plan asked for a draft
@@ -54,21 +67,27 @@ class Speculation:
         """The kept row with the logits after this token, if it is the next of its reply's draft."""
         if not (ahead := self._ahead.get(sampler)):
             return None
-        drafted, row = ahead.popleft()
-        if drafted == token:
-            return row
+        if (drafted := ahead.popleft()).token == token:
+            return drafted.row
         ahead.clear()
         return None
+
+    def kept_rows(self, sampler: Sampler) -> Iterator[int]:
+        """Those after its drafted tokens, for as long as the sampler goes on to choose these."""
+        for drafted in self._ahead.get(sampler, ()):
+            if (drafted.position, drafted.token) != (len(sampler.history) - 1, sampler.history[-1]):
+                return
+            yield drafted.row
 
     def drop(self, sampler: Sampler) -> None:
         self._ahead.pop(sampler, None)
 
     def have_ended(self) -> bool:
-        """True once for each step with drafts, when no reply's latest token is the drafted one."""
+        """True once for each step with drafts, when no reply has any more of it to accept."""
         if not self._has_drafts:
             return False
         ahead = self._ahead.items()
-        self._has_drafts = any(left and left[0][0] == reply.history[-1] for reply, left in ahead)
+        self._has_drafts = any(left and left[0].was_chosen(reply) for reply, left in ahead)
         return not self._has_drafts
 
     def extend(
@@ -112,8 +131,8 @@ class Speculation:
             self.policy.learn(rows, drafted, self._clock() - self._started)
         for span, sampler in zip(spans, samplers, strict=True):
             if span.drafted and sampler:
-                kept = range(row + 1, row + span.outputs)
-                self._ahead[sampler] = deque(zip(span.draft, kept, strict=True))
+                verified = map(_Verified, count(span.start + 1), span.draft, count(row + 1))
+                self._ahead[sampler] = deque(verified)
                 self._has_drafts = True
             row += span.outputs
 

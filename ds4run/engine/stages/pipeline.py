@@ -117,12 +117,15 @@ class Pipeline(Runner):
     def can_accept(self, slot: int) -> bool:
         return slot in self._accepting
 
+    def accept(self, slot: int) -> None:
+        count_accepted(self._counted[slot])
+        for link in self._links if self._defers else ():
+            link.chores.append(partial(_accept, slot=slot))
+
     def sample_kept(self, slot: int, row: int, sampler: Sampler) -> Choice | Exception:
         started = time.perf_counter()
-        for link in self._links[:-1] if self._defers else ():
-            link.chores.append(partial(_accept, slot=slot))
         choice = self._sample_kept(slot, row, sampler)
-        count_accepted(self._counted[slot], time.perf_counter() - started)
+        self._counted[slot].decode_seconds += time.perf_counter() - started
         return choice
 
     def end_drafts(self) -> None:
