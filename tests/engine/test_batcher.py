@@ -19,6 +19,9 @@ LIMITS = Limits(step=32, short_span=32, batch=1024, chunk=100)
 CHECKPOINTS, SESSIONS = 3, 2
 
 both_kinds_of_state = pytest.mark.parametrize("rolls", [False, True], ids=["kv", "rolling"])
+all_kinds_of_state = pytest.mark.parametrize(
+    ("rolls", "slack"), [(False, 0), (True, 0), (True, 150)], ids=["kv", "rolling", "ring"]
+)
 
 
 class Bench:
@@ -230,38 +233,37 @@ def test_a_ring_goes_back_by_its_slack_in_all(lengths, position):
     assert bench.all_finished
 
 
-@pytest.mark.parametrize(
-    ("rolls", "slack"), [(False, 0), (True, 0), (True, 150)], ids=["kv", "rolling", "ring"]
-)
-@pytest.mark.parametrize("seed", range(12))
-def test_any_schedule_gives_the_right_tokens_and_loses_no_page(rolls, slack, seed):
-    rng, limits = random.Random(seed), Limits(8, 4, 200, 60)
-    bench = Bench(rng.choice([4, 5, 12]), rng.choice([1, 3, 8]), rolls, limits, slack)
+def run_a_random_schedule(bench, rng, mishaps, most_steps, lose=None):
+    """`mishaps` is the chance that a pass fails. `lose` is one more thing that may happen."""
     texts = [[*random_ids(shared), *random_ids(900 - shared, seed=shared)] for shared in (2, 600)]
     sequences = [bench.sequence() for _ in range(6)]
+    actions = ["reply"] * 5 + ["cut", "close", "dispose"] + ["reply", "reply", "lose"] * bool(lose)
 
     def fail_or_cancel():
-        if rng.random() < 0.02:
+        if rng.random() < mishaps:
             raise DeviceError("a fault")
-        if rng.random() < 0.04:
+        if rng.random() < 2 * mishaps:
             rng.choice(sorted(bench.running, key=lambda job: job.rank)).cancelled = True
 
     bench.stage.midway = fail_or_cancel
     for _ in range(60):
-        sequence = sequences[index := rng.randrange(len(sequences))]
-        action = rng.choice(["reply"] * 5 + ["cut", "close", "dispose"])
+        sequence, action = sequences[index := rng.randrange(len(sequences))], rng.choice(actions)
         if action == "reply":
             prompt = rng.choice(texts)[: rng.choice([256, 257, 513, rng.randint(1, 900)])]
             bench.reply(prompt, rng.randint(1, 30), sequence)
+        elif action == "lose":
+            lose()
         elif action == "dispose":
             sequence.disposable = not sequence.disposable
         elif action == "cut":
+            bench.batcher.land()  # as the worker does before any call
             bench.batcher.cancel(sequence)
             bench.pool.cut(sequence, rng.randint(0, len(sequence.tokens)))
         else:
+            bench.batcher.land()
             bench.pool.close(sequence)
             sequences[index] = bench.sequence()
-        for _ in range(rng.randrange(12)):
+        for _ in range(rng.randrange(most_steps)):
             if bench.running:
                 bench.step()
         assert sum(len(each.checkpoints.saved) for each in sequences) <= CHECKPOINTS * SESSIONS
@@ -270,3 +272,11 @@ def test_any_schedule_gives_the_right_tokens_and_loses_no_page(rolls, slack, see
     assert kinds <= {Finished, Cancelled, DeviceError}
     bench.pool.close_all()
     assert bench.pool.pages.free == bench.stage.storage.pages
+
+
+@all_kinds_of_state
+@pytest.mark.parametrize("seed", range(12))
+def test_any_schedule_gives_the_right_tokens_and_loses_no_page(rolls, slack, seed):
+    rng, limits = random.Random(seed), Limits(8, 4, 200, 60)
+    bench = Bench(rng.choice([4, 5, 12]), rng.choice([1, 3, 8]), rolls, limits, slack)
+    run_a_random_schedule(bench, rng, mishaps=0.02, most_steps=12)

@@ -133,6 +133,28 @@ def test_a_drafter_that_has_come_to_pay_is_taken_up_again():
     assert device.gain(speculation) > 1.5
 
 
+def test_planning_waits_for_the_launch_while_no_draft_pays(monkeypatch):
+    device, drafter, asked = Device(row_cost=0.2), LookupDrafter(), []
+    speculation, expect = device.speculation(drafter), drafter.expect
+    monkeypatch.setattr(drafter, "expect", lambda requests: asked.append(1) or expect(requests))
+    sampler = Sampler(Sampling(), [0])
+
+    def step(token):
+        """Whether it planned before the launch, and whether it drafted."""
+        asked.clear()
+        sampler.accept(token)
+        spans = speculation.extend([Span(0, 0, np.array([token]), 1)], [sampler], [100])
+        was_asked = bool(asked)
+        speculation.think_ahead()
+        device.spend(1)
+        speculation.note(spans, [sampler])
+        assert len(asked) == 1
+        return was_asked, spans[0].drafted > 0
+
+    assert [step(token) for token in range(1, 40)][20:] == [(False, False)] * 19
+    assert [step(token) for token in range(1, 30)][10:] == [(True, True)] * 19
+
+
 def test_the_better_drafter_is_taken():
     device = Device(row_cost=0.2)
     assert device.gain(device.speculation(Guessing(device, 0.6, 0.12), LookupDrafter())) > 2.8

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import ds4run
+from ds4run.backends.cpu import CpuBackend
 from ds4run.engine.state.storage import DeviceStorage
+from ds4run.engine.worker import Worker
 from tests.support.drafting import know, make_every_draft_pay, text_of
 from tests.support.models import model_path
 from tests.support.running import random_ids
@@ -96,6 +98,46 @@ def test_a_slow_reader_loses_only_its_draft(family):
         sessions = [engine.session() for _ in prompts]
         replies = [s.generate(each, 12, seed=1) for s, each in zip(sessions, prompts, strict=True)]
         assert list(zip(*replies, strict=True)) == list(zip(*expected, strict=True))
+
+
+@pytest.mark.parametrize("family", ["qwen3moe", "gpt-oss", "qwen3.6", "deepseek4"])
+@pytest.mark.parametrize("is_disturbed", [False, True])
+def test_a_session_holds_what_its_reader_has_taken(family, is_disturbed, tmp_path):
+    """Another session's pass makes a rolling state give up on tokens that are already chosen."""
+    prompt, results, text = PROMPT[:5], {}, None
+    for draft in ("none", "lookup"):
+        with ds4run.Engine(model_path(family), "cpu", draft=draft, sessions=2) as engine:
+            session, other, seen = engine.session(), engine.session(), []
+            if text:
+                know(engine, text)
+            for length in range(12, 1, -1):
+                session.reset()
+                reply, chunks = session.generate(prompt, 40, temperature=1.5, seed=0), []
+                while len(chunks) < length:
+                    chunks.append(next(reply))
+                    if is_disturbed and len(chunks) % 4 == 3:
+                        other.eval([1])
+                text = text or text_of(prompt, chunks)
+                assert session.tokens == tuple(text[: len(prompt) + length - 1])
+                if length % 2:
+                    session.save(tmp_path / "saved")
+                    session.load(tmp_path / "saved")
+                seen.append((chunks, session.eval([2]).tobytes()))
+            results[draft], accepted = seen, session.stats.accepted_tokens
+    assert results["lookup"] == results["none"]
+    assert accepted > 0
+
+
+def test_accepted_tokens_take_no_job_and_no_wait(tiny_model, monkeypatch):
+    with ds4run.Session(tiny_model, "cpu", draft="none") as plain:
+        text = text_of(PROMPT[:5], plain.generate(PROMPT[:5], 20, **SETTINGS["penalties"]))
+    submit, read, jobs, reads = Worker.submit, CpuBackend.read, [], []
+    with ds4run.Session(tiny_model, "cpu") as session:
+        know(session.engine, text)
+        monkeypatch.setattr(Worker, "submit", lambda *a: jobs.append(submit(*a)))
+        monkeypatch.setattr(CpuBackend, "read", lambda *a: reads.append(1) or read(*a))
+        chunks = list(session.generate(PROMPT[:5], 20, **SETTINGS["penalties"]))
+        assert len(jobs) == len(reads) == len(chunks) - session.stats.accepted_tokens < 10
 
 
 def test_a_draft_stops_at_the_end_of_the_context(tiny_model):

@@ -9,7 +9,7 @@ import transformers
 from numpy.random import default_rng
 
 from ds4run import InputError
-from ds4run.engine.sampling import Logits, Sampler, Sampling, sample_rows
+from ds4run.engine.sampling import KeptRow, Logits, Sampler, Sampling, sample_rows
 from ds4run.launch.memory import Arena
 
 HISTORY = list(range(0, 3000, 7))
@@ -109,6 +109,33 @@ def test_penalties_hold_among_the_tokens_that_a_grammar_allows(rig):
     settings = Sampling(temperature=0, frequency_penalty=1, logit_bias={2: 1.5, 9: 100})
     sampler, logits = Sampler(settings, [0], lambda: allowed), rig.put(np.zeros((1, 3000), "f4"))
     assert [choose(rig, sampler, logits).token for _ in range(5)] == [2, 2, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("right", "refused", "late_draws"),
+    [(3, None, 0), (1, None, 0), (3, 1, 2)],
+    ids=["all right", "one right", "a second random number"],
+)
+def test_foreseen_draws_change_no_choice(rig, monkeypatch, right, refused, late_draws):
+    settings = Sampling(2, seed=4, repeat_penalty=1.5, repeat_last_n=2, frequency_penalty=2)
+    row = Logits(rig.backend, rig.queue, rig.put(3 * rig.normal(1, 3000)))
+
+    def new_sampler():
+        def instead_of(token):
+            return np.arange(3000) != token if len(sampler.history) - 1 == refused else None
+
+        return (sampler := Sampler(settings, [0], instead_of=instead_of))
+
+    plain, drafting = new_sampler(), new_sampler()
+    expected = [choose(rig, plain, row.values) for _ in range(6)]
+    kept = [KeptRow(each.token ^ (n >= right), row) for n, each in enumerate(expected[:3])]
+    choices = sample_rows([(drafting, row)], kept=[kept])
+    draw, draws = Logits.draw, []
+    monkeypatch.setattr(Logits, "draw", lambda *given: draws.append(draw(*given)))
+    choices += [each.sample(drafting) for each in kept[:right]]
+    assert len(draws) == late_draws
+    choices += [choose(rig, drafting, row.values) for _ in range(5 - right)]
+    assert choices == expected
 
 
 def test_penalties_add_no_wait_for_a_gpu(rig, monkeypatch):

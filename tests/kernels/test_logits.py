@@ -9,7 +9,9 @@ from ds4run.launch.logits import (
     draw,
     penalize,
     read_leaders,
+    read_likeliest,
     summarize,
+    summarize_rows,
 )
 from ds4run.launch.profile import Profile
 
@@ -40,6 +42,17 @@ def test_leaders_stop_where_a_crowded_group_may_hide_one(rig):
     logits = rig.normal(2000)
     logits[::128] = 100 - np.arange(16)
     assert leaders_of(rig, logits).ids.tolist() == [0, 128, 256, 384, 512]
+
+
+@pytest.mark.parametrize("vocabulary", [100, 5003])
+def test_the_likeliest_of_each_row(rig, vocabulary):
+    logits = 3 * rig.normal(5, vocabulary)
+    logits[1, 77], logits[2, 77], logits[3] = np.nan, np.inf, -np.inf
+    first, *damaged, last = read_likeliest(rig.backend, summarize_rows(rig.queue, rig.put(logits)))
+    assert damaged == [None] * 3
+    for found, row in (first, logits[0]), (last, logits[4]):
+        probability = 1 / np.exp(row.astype(np.float64) - row.max()).sum()
+        assert found == (row.argmax(), pytest.approx(probability, rel=1e-5))
 
 
 def drawn(rig, logits, cuts, chance):

@@ -4,11 +4,16 @@ import random
 
 import pytest
 
-from ds4run.engine.batcher import Finished, Job, Reading
+from ds4run.engine.batcher import Job, Reading
 from ds4run.engine.stage import Cancelled, Limits, Lost
 from ds4run.engine.stages.batcher import Flight, PipelinedBatcher
 from ds4run.errors import DeviceError
-from tests.engine.test_batcher import Bench, both_kinds_of_state
+from tests.engine.test_batcher import (
+    Bench,
+    all_kinds_of_state,
+    both_kinds_of_state,
+    run_a_random_schedule,
+)
 from tests.support.running import random_ids
 
 
@@ -155,47 +160,13 @@ def test_a_job_with_no_tokens_only_catches_up():
     assert (sequence.position, bench.stage.passes) == (300, [[300], [300]])
 
 
-@pytest.mark.parametrize(
-    ("rolls", "slack"), [(False, 0), (True, 0), (True, 150)], ids=["kv", "rolling", "ring"]
-)
+@all_kinds_of_state
 @pytest.mark.parametrize("seed", range(16))
 def test_any_schedule_gives_the_right_tokens_and_loses_no_page(rolls, slack, seed):
     rng, limits = random.Random(seed), Limits(16, 8, 100, 60)
     pages, slots = rng.choice([4, 5, 12]), rng.choice([1, 3, 8])
     bench = PipelineBench(rng.choice([1, 2, 4]), pages, slots, rolls, limits, slack)
-    texts = [[*random_ids(shared), *random_ids(900 - shared, seed=shared)] for shared in (2, 600)]
-    sequences = [bench.sequence() for _ in range(6)]
-
-    def fail_or_cancel():
-        if rng.random() < 0.01:
-            raise DeviceError("a fault")
-        if rng.random() < 0.02:
-            rng.choice(sorted(bench.running, key=lambda job: job.rank)).cancelled = True
-
-    bench.stage.midway = fail_or_cancel
-    for _ in range(60):
-        sequence = sequences[index := rng.randrange(len(sequences))]
-        action = rng.choice(["reply"] * 7 + ["cut", "close", "dispose", "lose"])
-        if action == "reply":
-            prompt = rng.choice(texts)[: rng.choice([256, 257, 513, rng.randint(1, 900)])]
-            bench.reply(prompt, rng.randint(1, 30), sequence)
-        elif action == "lose":
-            bench.pipeline.lose(rng.randint(1, 4))
-        elif action == "dispose":
-            sequence.disposable = not sequence.disposable
-        else:
-            bench.batcher.land()  # as the worker does before any call
-            bench.batcher.cancel(sequence)
-            bench.pool.cut(sequence, rng.randint(0, len(sequence.tokens)))
-        if action == "close":
-            bench.pool.close(sequence)
-            sequences[index] = bench.sequence()
-        for _ in range(rng.randrange(30)):
-            if bench.running:
-                bench.step()
-    bench.finish()
-    assert Finished in (kinds := set(map(type, bench.ends.values())))
-    assert kinds <= {Finished, Cancelled, DeviceError}
+    run_a_random_schedule(
+        bench, rng, mishaps=0.01, most_steps=30, lose=lambda: bench.pipeline.lose(rng.randint(1, 4))
+    )
     assert bench.pipeline.on_the_way == []
-    bench.pool.close_all()
-    assert bench.pool.pages.free == bench.stage.storage.pages
