@@ -23,9 +23,10 @@ from ds4run.sizes import format_bytes
 # reclaiming the pages of a mapped file that it has pinned can hang the machine.
 _STAGING_BYTES = 8 << 20
 
-# One core fills it from a mapped file at 3 GB/s, which would be most of a resident start. A
-# step's logits for many sequences are shared out too, since the device waits meanwhile.
-_LEAST_SHARED_BYTES = 2 << 20
+# One core fills it from a mapped file at 3 GB/s, which would be most of a resident start.
+_LEAST_SHARED_WRITE = 2 << 20
+# Before a read the threads are asleep. On 2 cores, waking them for 2.4 MB of logits was slower.
+_LEAST_SHARED_READ = 4 << 20
 _COPYING_THREADS = 8
 
 
@@ -136,7 +137,8 @@ class GpuBackend(Backend):
         for index, start in enumerate(range(0, source.nbytes, _STAGING_BYTES)):
             piece = source[start : start + _STAGING_BYTES]
             staging = self._staging[index % 2]
-            self._copy_on_host(staging.data[: piece.nbytes], piece)  # while the other is on its way
+            # While the other buffer is on its way.
+            self._copy_on_host(staging.data[: piece.nbytes], piece, _LEAST_SHARED_WRITE)
             if index:
                 self.synchronize()
             self.upload(address + start, staging.address, piece.nbytes)
@@ -161,7 +163,9 @@ class GpuBackend(Backend):
                 result[:: mmap.PAGESIZE] = 0  # faults, while the device is busy
             self._driver.synchronize(self._main)
             self._sent_bytes = 0
-            self._copy_on_host(result[start : start + size], staging.data[:size])
+            self._copy_on_host(
+                result[start : start + size], staging.data[:size], _LEAST_SHARED_READ
+            )
         return result
 
     def copy(self, address: int, source: int, nbytes: int) -> None:
@@ -245,8 +249,9 @@ class GpuBackend(Backend):
             with suppress(DeviceError):  # after a fault every call fails, and nothing can be done
                 step()
 
-    def _copy_on_host(self, to: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
-        if source.nbytes < _LEAST_SHARED_BYTES:
+    def _copy_on_host(self, to: NDArray[np.uint8], source: NDArray[np.uint8], least: int) -> None:
+        """Threads share a copy of at least so many bytes."""
+        if source.nbytes < least:
             to[:] = source
             return
         if not self._copier:
