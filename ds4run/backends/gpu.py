@@ -24,7 +24,9 @@ from ds4run.sizes import format_bytes
 _STAGING_BYTES = 8 << 20
 
 # One core fills it from a mapped file at 3 GB/s, which would be most of a resident start.
-_LEAST_SHARED_BYTES = 2 << 20
+_LEAST_SHARED_WRITE = 2 << 20
+# Before a read the threads are asleep. On 2 cores, waking them for 2.4 MB of logits was slower.
+_LEAST_SHARED_READ = 4 << 20
 _COPYING_THREADS = 8
 
 
@@ -135,7 +137,8 @@ class GpuBackend(Backend):
         for index, start in enumerate(range(0, source.nbytes, _STAGING_BYTES)):
             piece = source[start : start + _STAGING_BYTES]
             staging = self._staging[index % 2]
-            self._stage(staging, piece)  # while the other buffer is on its way
+            # While the other buffer is on its way.
+            self._copy_on_host(staging.data[: piece.nbytes], piece, _LEAST_SHARED_WRITE)
             if index:
                 self.synchronize()
             self.upload(address + start, staging.address, piece.nbytes)
@@ -156,9 +159,13 @@ class GpuBackend(Backend):
         for start in range(0, nbytes, _STAGING_BYTES):
             size = min(_STAGING_BYTES, nbytes - start)
             self._driver.copy(staging.address, address + start, size, Direction.TO_HOST, self._main)
-            result[start : start + size : mmap.PAGESIZE] = 0  # faults, while the device is busy
+            if not start:
+                result[:: mmap.PAGESIZE] = 0  # faults, while the device is busy
             self._driver.synchronize(self._main)
-            result[start : start + size] = staging.data[:size]
+            self._sent_bytes = 0
+            self._copy_on_host(
+                result[start : start + size], staging.data[:size], _LEAST_SHARED_READ
+            )
         return result
 
     def copy(self, address: int, source: int, nbytes: int) -> None:
@@ -242,14 +249,15 @@ class GpuBackend(Backend):
             with suppress(DeviceError):  # after a fault every call fails, and nothing can be done
                 step()
 
-    def _stage(self, staging: HostBlock, piece: NDArray[np.uint8]) -> None:
-        if piece.nbytes < _LEAST_SHARED_BYTES:
-            staging.data[: piece.nbytes] = piece
+    def _copy_on_host(self, to: NDArray[np.uint8], source: NDArray[np.uint8], least: int) -> None:
+        """Threads share a copy of at least so many bytes."""
+        if source.nbytes < least:
+            to[:] = source
             return
         if not self._copier:
             self._copier = CpuBackend(min(host.core_count(), _COPYING_THREADS))
             self._releases[self._copier] = self._copier.close
-        self._copier.copy(staging.address, piece.ctypes.data, piece.nbytes)
+        self._copier.copy(to.ctypes.data, source.ctypes.data, source.nbytes)
 
     @contextmanager
     def _pinning(self, nbytes: int) -> Iterator[None]:

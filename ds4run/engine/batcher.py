@@ -1,6 +1,8 @@
 """Chooses what each pass holds. This is policy alone: it runs on any `Stage`, in one thread."""
 
-from collections.abc import Callable
+from bisect import insort
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -12,6 +14,7 @@ from ds4run.engine.sampling import Choice, Sampler
 from ds4run.engine.stage import Cancelled, Output, Retry, Span, Stage
 from ds4run.engine.state.pool import SequencePool
 from ds4run.engine.state.sequence import TokenSequence
+from ds4run.errors import DeviceError
 from ds4run.launch.places import PAGE_TOKENS
 
 # Tokens from one checkpoint to the next, at least. A short step takes less time than a copy.
@@ -34,6 +37,7 @@ class Job:
     all_logits: bool = False
     sampler: Sampler | None = None  # with one the result is a token, and not logits
     follow: Callable[[Choice], bool] | None = None  # takes each token; True asks for another
+    chooses_ahead: bool = False  # whether its sampler needs no word from the token's reader
     watched: bool = True  # whether someone waits for each token, so that long pauses matter
     rank: int = field(default_factory=next_rank)  # the lower has the first claim on memory
     cancelled: bool = False  # any thread may set it
@@ -50,6 +54,7 @@ class Reading:
 @dataclass(frozen=True)
 class Finished:
     result: NDArray[np.float32] | Choice
+    further: Sequence[Choice] = ()  # that a draft has given. The token before each awaits `append`
 
 
 Event = Reading | Finished | BaseException
@@ -111,13 +116,25 @@ class Batcher:
         self._take_prefix(task)
         if task.rows > self._limits.batch:
             self._events.append((job, Reading(0, task.rows)))
-        self._tasks.append(task)
-        self._tasks.sort(key=lambda each: each.job.rank)
+        insort(self._tasks, task, key=lambda each: each.job.rank)
 
     def cancel(self, sequence: TokenSequence) -> None:
         """Ends its job, if it has one. The next `step` reports that."""
         for task in [each for each in self._tasks if each.job.sequence is sequence]:
             self._end(task, Cancelled())
+
+    def append(self, job: Job, token: int) -> None:
+        """Gives a finished job's sequence the drafted token before its next `further` choice.
+
+        If the rolling state has given up on the draft meanwhile, the next job reads it again.
+        """
+        sequence = job.sequence
+        assert self._speculation and job.sampler
+        self._speculation.accept(job.sampler, token)
+        if sequence.position == len(sequence.tokens) and self._accept(sequence):
+            sequence.position += 1
+        sequence.tokens.append(token)
+        self.end_drafts()
 
     def step(self, company: bool = False) -> list[tuple[Job, Event]]:
         """Reports what there is to report, or else runs one pass.
@@ -130,9 +147,15 @@ class Batcher:
         for task in list(self._tasks) if self._speculation else ():
             self._take_accepted(task)
         if not self._events:
+            self.end_drafts()
             self._work(company)
         events, self._events = self._events, []
         return events
+
+    def end_drafts(self) -> None:
+        """If no more will be accepted, the device can commit them while the host gets ready."""
+        if self._speculation and self._speculation.have_ended():
+            self._stage.end_drafts()
 
     def land(self) -> None:
         """Waits until no pass is under way. On one device, none outlasts a `step`."""
@@ -146,16 +169,40 @@ class Batcher:
         speculation, sequence = self._speculation, task.job.sequence
         while speculation and task in self._tasks and (sampler := task.replying):
             row = speculation.accept(sampler, task.left[0])
-            slot = None if task.job.cancelled else sequence.slot
-            if row is None or slot is None or not self._stage.can_accept(slot):
+            if row is None or task.job.cancelled or not self._accept(sequence):
                 speculation.drop(sampler)
                 return
             try:
-                self._advance(task, 1, self._stage.sample_kept(slot, row, sampler))
+                self._advance(task, 1, self._sample_kept(task.job, row))
             except Retry:
                 speculation.drop(sampler)
             except BaseException as error:
                 self._end(task, error)
+
+    def _accept(self, sequence: TokenSequence) -> bool:
+        if sequence.slot is None or not self._stage.can_accept(sequence.slot):
+            return False
+        self._stage.accept(sequence.slot)
+        return True
+
+    def _sample_kept(self, job: Job, row: int) -> Choice | Exception:
+        assert job.sampler and job.sequence.slot is not None
+        return self._stage.sample_kept(job.sequence.slot, row, job.sampler)
+
+    def _choose_ahead(self, job: Job) -> list[Choice]:
+        """As far as its draft was right, which spares the reader a job for each of these tokens.
+
+        A choice that fails is left to the job that asks for it.
+        """
+        further: list[Choice] = []
+        if not (self._speculation and job.sampler and job.chooses_ahead):
+            return further
+        with suppress(Retry, DeviceError):
+            for row in self._speculation.kept_rows(job.sampler):
+                if not isinstance(choice := self._sample_kept(job, row), Choice):
+                    break
+                further.append(choice)
+        return further
 
     def _choose(self, company: bool) -> Chosen:
         """For the next pass. They have been given room."""
@@ -211,8 +258,11 @@ class Batcher:
     def _rows(self, task: Task, most: int) -> int:
         """A span ends at a stop, and where the tokens that are read again do."""
         position, held = task.job.sequence.position + task.ahead, len(task.job.sequence.tokens)
-        ends = [stop - position for stop in (*task.stops, held) if stop > position]
-        return min(task.rows - task.ahead, most, *ends)
+        rows = min(task.rows - task.ahead, most)
+        for stop in (*task.stops, held):
+            if position < stop < position + rows:
+                rows = stop - position
+        return rows
 
     def _take_prefix(self, task: Task) -> None:
         job, sequence = task.job, task.job.sequence
@@ -230,7 +280,8 @@ class Batcher:
         sequence = task.job.sequence
         try:
             end = sequence.position + task.ahead + rows
-            if not self._pool.make_room(sequence, end, self._claims(task)):
+            needs_room = end > sequence.writable
+            if needs_room and not self._pool.make_room(sequence, end, self._claims(task)):
                 return False
             if self._pool.rolls and not task.ahead and self._wants_checkpoint(task, rows):
                 self._pool.checkpoint(sequence)
@@ -260,6 +311,8 @@ class Batcher:
                 ends = [task.job.sequence.writable for task in tasks]
                 spans = speculation.extend(spans, replying, ends)
             pending = self._stage.submit(spans, self._poll_of(tasks))
+            if speculation:
+                speculation.think_ahead()
             outputs = pending.collect([task.job.sampler for task in tasks])
         except BaseException as error:
             self._fail(tasks, error)
@@ -320,7 +373,7 @@ class Batcher:
             if job.follow and job.follow(output):
                 task.left, task.total, task.has_sampled = [output.token], 1, True
             else:
-                self._end(task, Finished(output))
+                self._end(task, Finished(output, self._choose_ahead(job)))
         elif output is not None:
             self._take_logits(task, output)
 
