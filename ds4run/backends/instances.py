@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from ds4run.backends.formats import FORMATS, NARROW_TILE, Format, Scaled, product_kernels
 
@@ -77,6 +77,7 @@ class Instance:
         return 3 if self.template == "grouped_matvec" and self.weights in _MANY_BITS else 4
 
 
+@lru_cache(maxsize=None, typed=True)  # a format equals its number
 def instance(template: str, *parameters: str | int | Format) -> Instance:
     return Instance(
         template, tuple(p.name if isinstance(p, Format) else str(p) for p in parameters)

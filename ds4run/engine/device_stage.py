@@ -35,9 +35,9 @@ from ds4run.launch.places import span_places
 from ds4run.launch.queue import Queue
 from ds4run.progress import Progress
 
-# Python takes longer to launch a shorter prompt than an H100 takes to run it. So a GPU pads it to a
-# multiple of STEP_ROWS, for which there is a graph.
-_PADDED_ROWS = 256
+# Python takes longer to launch a shorter prompt than an H100 takes to run it. So a GPU pads it to one
+# of a few sizes, for which there are graphs. They are STEP_ROWS apart, or twice that past the half.
+_PADDED_ROWS = 512
 
 _Result = TypeVar("_Result")
 
@@ -250,7 +250,8 @@ class DeviceStage:
         decodes = all(len(span.ids) - span.drafted == 1 for span in spans)
         phase = ("decode" if decodes else "prefill") if self.queue.profile else ""
         if gpu and is_prompt and rows <= _PADDED_ROWS:
-            rows = min(round_up(rows, STEP_ROWS), self.limits.batch)
+            apart = STEP_ROWS if rows <= _PADDED_ROWS // 2 else 2 * STEP_ROWS
+            rows = min(round_up(rows, apart), self.limits.batch)
         return Shape(rows, is_prompt, phase, self._defers and any(span.drafted for span in spans))
 
     def _is_recorded(self, shape: Shape) -> bool:

@@ -83,14 +83,20 @@ class Signature:
                 layout += f"0P{self._nested[field].size}s"
         self._layout = struct.Struct(layout + "0P")  # padded as C pads a struct with pointers
         self.size: int = self._layout.size
+        converted = {*self._pointers, *self._nested, *self._lengths}
+        self._converted = [each for each in enumerate(self._names) if each[1] in converted]
+        self._name_set = set(self._names)
 
     def pack(self, arguments: Mapping[str, Argument]) -> bytes:
-        if arguments.keys() != set(self._names):
-            wrong = ", ".join(sorted(arguments.keys() ^ set(self._names)))
+        if arguments.keys() != self._name_set:
+            wrong = ", ".join(sorted(arguments.keys() ^ self._name_set))
             raise TypeError(f"{self._template}: missing or unknown arguments: {wrong}")
-        return self._layout.pack(*(self._value(name, arguments[name]) for name in self._names))
+        values: list[Argument | bytes] = [arguments[name] for name in self._names]
+        for index, name in self._converted:
+            values[index] = self._convert(name, arguments[name])
+        return self._layout.pack(*values)
 
-    def _value(self, name: str, value: Argument) -> Argument | bytes:
+    def _convert(self, name: str, value: Argument) -> int | bytes:
         if name in self._nested:
             if value is not None and not isinstance(value, Mapping):
                 raise TypeError(f"{self._template}: {name} must be a mapping or None, not {value}")
@@ -99,8 +105,6 @@ class Signature:
             if not isinstance(value, tuple) or len(value) > (most := self._lengths[name]):
                 raise TypeError(f"{self._template}: {name} must be a short tuple, not {value}")
             return struct.pack(f"{len(value)}i", *value).ljust(4 * most, b"\0")
-        if name not in self._pointers:
-            return value
         element, optional = self._pointers[name]
         if value is None and optional:
             return 0
