@@ -16,6 +16,7 @@ MLA_DIM = 576
 EXTRAS = "WITH_EXTRAS"  # see kernels/signatures/attention.h
 PER_CHANNEL = "PER_CHANNEL"  # see kernels/signatures/delta.h
 LATENT_DIMS = (128, 512)
+MANY_SPLITS = 12  # that each warp of `merge_splits` loads at once, where FEW_SPLITS are too few
 
 _THREADS = {"attend_tiles": 128, "attend_step": 128}
 _BLOCKS_PER_UNIT = {
@@ -119,6 +120,7 @@ def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]
         found.append(instance("attend_wide", KV_LAYOUTS["f16"], MLA_DIM))
         found.append(instance("attend_wide", KV_LAYOUTS["f16"], MLA_DIM, EXTRAS))
         found += [instance("attend_latent_tiles", dim) for dim in LATENT_DIMS]
+        found.append(instance("merge_splits", MANY_SPLITS))
         found += [instance("delta_solve"), instance("delta_carry")]
     for layout in KV_LAYOUTS.values():
         found += _attention_instances(layout, gpu, matrix_cores)

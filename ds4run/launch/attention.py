@@ -8,6 +8,7 @@ from ds4run.backends.instances import (
     ATTEND_DIMS,
     EXTRAS,
     KV_LAYOUTS,
+    MANY_SPLITS,
     MLA_DIM,
     SINKS_DIM,
     WIDE_DIMS,
@@ -27,7 +28,6 @@ from ds4run.launch.signatures import Argument, Launch, constant
 BLOCK_WARPS = 8
 _BLOCK_QUERIES = 64  # of kernels/gpu/attention_tiles.hip and attention_wide.hip
 _WIDEST_BLOCK_QUERIES = 32
-_STEP_BLOCK_QUERIES = 16
 _ROWS_THAT_FILL = 4  # an H100, at the tuning's number of splits
 # Three blocks of `attend_step` fit on each of an H100's multiprocessors, and a long context needs
 # all of them to keep enough loads in flight. So fewer KV heads than these take finer splits.
@@ -57,9 +57,18 @@ class Splits:
     """A step's rows divide their keys, to fill the device. This holds the parts until `merge`."""
 
     def __init__(
-        self, queue: Queue, out: Activations, heads: int, places: Places, finer: int = 1
+        self,
+        queue: Queue,
+        out: Activations,
+        heads: int,
+        places: Places,
+        finer: int = 1,
+        enough: int | None = None,
     ) -> None:
-        """A few rows have `finer` times as many splits as the tuning says."""
+        """A few rows have `finer` times as many splits as the tuning says.
+
+        More rows have no more than are `enough` to fill the device.
+        """
         self._queue, self._out = queue, out
         self.count = 1
         self.parts = out.values
@@ -69,21 +78,31 @@ class Splits:
         # A graph's grid is fixed, so the count is the same at any length. It also fixes the order
         # of sums, so it falls only where rows need not have the bits that they get alone.
         rows, dim, most = out.rows, out.columns // heads, queue.traits.tuning.attention_splits
-        self.count = finer * most if rows <= FEW_TOKENS else max(most * _ROWS_THAT_FILL // rows, 2)
+        self.count = finer * most
+        if rows > FEW_TOKENS:
+            self.count = max(min(most * _ROWS_THAT_FILL // rows, enough or most), 2)
         room = min(rows, FEW_TOKENS) * heads * finer * max(CHOICES["attention_splits"])
         self.parts = queue.scratch.take((room, dim)).view((rows, heads, self.count, dim))
         self.masses = queue.scratch.take((room,)).view((rows, heads, self.count))
 
-    def merge(self, quantized: Array | None, rotations: Array | None = None) -> None:
+    def merge(
+        self,
+        quantized: Array | None,
+        rotations: Array | None = None,
+        places: Places | None = None,
+        window: int | None = None,
+    ) -> None:
         """It also undoes `rotations`, of the end of each head.
 
         `quantized` may have several rows for each token, which then divide its columns.
+        `attend_step` skips the splits that have no keys, so its `places` and `window` are needed.
         """
         if self.masses is None:
             return
         tokens, heads, _, head_dim = self.parts.shape
+        are_many = places is not None and self.count > constant("FEW_SPLITS") * BLOCK_WARPS
         self._queue.launch(
-            instance("merge_splits"),
+            instance("merge_splits", *[MANY_SPLITS] * are_many),
             (tokens, ceil_div(self._out.columns, 4 * 32)),
             parts=self.parts,
             masses=self.masses,
@@ -96,6 +115,8 @@ class Splits:
             splits=self.count,
             rotations=rotations,
             rope_dims=0 if rotations is None else 2 * rotations.shape[1],
+            places=places.rows.expect(tokens) if places else None,
+            window=window or _NO_WINDOW,
         )
 
 
@@ -208,13 +229,14 @@ def attend(
     kernel, block_queries = _attention_kernel(queue, cache, places, sinks, selection)
     by_steps = kernel.template == "attend_step"
     finer = max(_STEP_KV_HEADS // kv_heads, 1) if by_steps and not cache.window else 1
-    splits = Splits(queue, out, heads, places, min(finer, _MOST_FINER))
-    stride = min(splits.count, ceil_div(_STEP_BLOCKS, kv_heads * tokens)) if by_steps else 0
+    blocks = ceil_div(heads // kv_heads, block_queries or 1)
+    enough = ceil_div(_STEP_BLOCKS, kv_heads * tokens * blocks) if by_steps else None
+    splits = Splits(queue, out, heads, places, min(finer, _MOST_FINER), enough)
+    stride = min(splits.count, enough or splits.count)
     if block_queries and places.is_prompt and not selection:
         grid = (kv_heads, ceil_div(tokens * heads // kv_heads, block_queries))
     elif block_queries:
-        blocks = ceil_div(heads // kv_heads, block_queries)
-        grid = (kv_heads * (stride or splits.count), tokens * blocks)
+        grid = (kv_heads * stride, tokens * blocks)
     elif cache.latent_rank:
         grid = (tokens, ceil_div(heads * splits.count, BLOCK_WARPS))
     else:
@@ -240,7 +262,7 @@ def attend(
         "top_blocks": selection.blocks.shape[1] if selection else 0,
         "ratio": selection.ratio if selection else 1,
     }
-    takes_rope = tokens == 1 and stride == splits.count and _can_rotate(kernel, rope, cache)
+    takes_rope = tokens <= constant("MOST_FRESH_TOKENS") and _can_rotate(kernel, rope, cache)
     if rope and not takes_rope:
         queue.submit(rope)
     if by_steps:
@@ -251,17 +273,20 @@ def attend(
         }
     queue.launch(kernel, grid, **arguments)
     quantizes = gates is None and not cache.latent_rank and not places.is_prompt
-    splits.merge(out.room_to_quantize(queue) if quantizes else None)
+    quantized = out.room_to_quantize(queue) if quantizes else None
+    splits.merge(quantized, places=places if by_steps else None, window=cache.window)
     if gates is not None:
         sigmoid_gate(queue, out, gates)
     return out
 
 
 def _can_rotate(kernel: Instance, rope: Launch | None, cache: KvCache) -> bool:
-    """Whether a lone token's attention can do that launch's work too."""
-    layout = KV_LAYOUTS["f16"]
-    is_plain = kernel == instance("attend_step", layout, cache.head_dim)
-    return is_plain and rope is not None and rope.kernel == instance("rope_store", layout)
+    """Whether a step's attention can do that launch's work too."""
+    layout = KV_LAYOUTS[cache.type]
+    if rope is None or kernel != instance("attend_step", layout, cache.head_dim):
+        return False
+    stores_keys = rope.arguments["kv_heads"] == cache.kv_heads
+    return stores_keys and rope.kernel == instance("rope_store", layout)
 
 
 def _attention_kernel(
@@ -287,7 +312,7 @@ def _attention_kernel(
     if cores and padded_dim == WIDE_DIMS[-1]:  # which few KV heads have, so steps take tiles too
         return instance("attend_wide", *parameters), _WIDEST_BLOCK_QUERIES
     if is_step and cores and padded_dim not in WIDE_DIMS:
-        return instance("attend_step", *parameters), _STEP_BLOCK_QUERIES
+        return instance("attend_step", *parameters), constant("STEP_HEADS")
     if is_step or not cores:
         return instance("attend", *parameters), None
     template = "attend_wide" if padded_dim in WIDE_DIMS else "attend_tiles"

@@ -242,12 +242,16 @@ struct KeyRange {
     }
 };
 
+INLINE int keys_of_a_split(int keys, int splits, int granule) {
+    return ceil_div(ceil_div(keys, splits), granule) * granule;
+}
+
 // One split's share of the keys that the positions from `first` to `last` see. It begins on a
 // multiple of `granule`, so that no run of so many keys crosses a page. Late splits may get none.
 template <bool EXTRAS>
 INLINE KeyRange split_keys(const AttendArgs& a, int first, int last, int split, int granule) {
     const int oldest = oldest_key<EXTRAS>(a, first), start = oldest / granule * granule;
-    const int each = ceil_div(ceil_div(last + 1 - start, a.splits), granule) * granule;
+    const int each = keys_of_a_split(last + 1 - start, a.splits, granule);
     return {start + split * each, lesser(last + 1, start + (split + 1) * each), oldest};
 }
 

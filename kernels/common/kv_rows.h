@@ -52,13 +52,26 @@ struct ByteCache {
     // Magnitudes order as their bits do, with NaN above all, so that it reaches the scale.
     INLINE_METHOD static u32 magnitude(float value) { return float_bits(abs_f(value)); }
 
+    struct Encoded {
+        i8 code;
+        Half scale;
+    };
+
     // `largest` is the greatest `magnitude` in the value's block.
-    INLINE_METHOD static void store(Half* row, int head_dim, int dimension, float value,
-                                    u32 largest) {
+    INLINE_METHOD static Encoded encode(float value, u32 largest) {
         const Half scale = float_to_half(at_most(bits_float(largest) / MAX_CODE, MAX_SCALE));
         const float step = half_to_float(scale);
         const float level = step > 0.0f ? clamped(value / step, MAX_CODE) : 0.0f;
-        reinterpret_cast<i8*>(row)[dimension] = i8(level + (level < 0.0f ? -0.5f : 0.5f));
-        if (dimension % BLOCK_VALUES == 0) row[scale_index(head_dim, dimension)] = scale;
+        return {i8(level + (level < 0.0f ? -0.5f : 0.5f)), scale};
+    }
+
+    INLINE_METHOD static void store(Half* row, int head_dim, int dimension, Encoded value) {
+        reinterpret_cast<i8*>(row)[dimension] = value.code;
+        if (dimension % BLOCK_VALUES == 0) row[scale_index(head_dim, dimension)] = value.scale;
+    }
+
+    INLINE_METHOD static void store(Half* row, int head_dim, int dimension, float value,
+                                    u32 largest) {
+        store(row, head_dim, dimension, encode(value, largest));
     }
 };

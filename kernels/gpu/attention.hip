@@ -1,6 +1,10 @@
 // RoPE and the KV cache, and attention without matrix cores.
 #pragma once
 
+INLINE float inverse_rms(const RopeStoreArgs& a, float squares) {
+    return reciprocal(sqrt_f(fma_f(squares, reciprocal(a.head_dim), a.epsilon)));
+}
+
 // A lane's pairs of a head that its warp holds. All are read before any is used.
 template <int PAIRS>
 struct HeadPairs {
@@ -8,7 +12,7 @@ struct HeadPairs {
     float firsts[PAIRS], seconds[PAIRS];
 
     INLINE_METHOD static bool has(const RopeStoreArgs& a, int n) {
-        return 2 * (WARP * n + lane_index()) < a.head_dim;
+        return 2 * (WARP * n + u32(thread_index()) % WARP) < a.head_dim;
     }
 
     template <bool EXTRAS>
@@ -25,20 +29,19 @@ struct HeadPairs {
         }
     }
 
-    INLINE_METHOD float inverse_rms(const RopeStoreArgs& a) const {
-        float squares = 0.0f;
+    // Their sum, over the whole head.
+    INLINE_METHOD float squares(const RopeStoreArgs& a) const {
+        float sum = 0.0f;
         UNROLL for (int n = 0; n < PAIRS; n++) {
-            const float more = fma_f(firsts[n], firsts[n], fma_f(seconds[n], seconds[n], squares));
-            squares = has(a, n) ? more : squares;
+            const float more = fma_f(firsts[n], firsts[n], fma_f(seconds[n], seconds[n], sum));
+            sum = has(a, n) ? more : sum;
         }
-        const float sum = reduce_lanes<Sum>(squares);
-        return reciprocal(sqrt_f(fma_f(sum, reciprocal(a.head_dim), a.epsilon)));
+        return reduce_lanes<Sum>(sum);
     }
 
-    // Gives `use` each RotatedPair.
+    // Gives `use` each RotatedPair. `inverse` is the inverse RMS, or 1 for no norm.
     template <class Use>
-    INLINE_METHOD void rotate(const RopeStoreArgs& a, bool has_norm, Use use) const {
-        const float inverse = has_norm ? inverse_rms(a) : 1.0f;
+    INLINE_METHOD void rotate(const RopeStoreArgs& a, float inverse, Use use) const {
         UNROLL for (int n = 0; n < PAIRS; n++) {
             if (has(a, n)) use(turns[n].apply(firsts[n], seconds[n], inverse));
         }
@@ -62,10 +65,11 @@ INLINE void store_head(const RopeStoreArgs& a, const HeadJob<EXTRAS>& job) {
     HeadPairs<DIM / 2 / WARP> head;
     head.read_turns(a, job);
     head.read_values(job);
+    const float inverse = job.gain ? inverse_rms(a, head.squares(a)) : 1.0f;
     if (Cache::QUANTIZED && job.cached) {
-        store_bytes(a, job, job.gain ? head.inverse_rms(a) : 1.0f);
+        store_bytes(a, job, inverse);
     } else {
-        head.rotate(a, job.gain, [&](RotatedPair pair) { store_pair(job, pair); });
+        head.rotate(a, inverse, [&](RotatedPair pair) { store_pair(job, pair); });
     }
 }
 
@@ -279,11 +283,60 @@ INLINE void attend(const AttendArgs& a) {
 
 INLINE bool waits_late(const MergeSplitsArgs&) { return true; }
 
-// Grid: tokens x groups of 32 quads, a quad to a lane. Warps take turns at the splits.
+// How many of a token's splits were written. Those of other kernels may have a mass of NO_SCORE.
+INLINE int written_splits(const MergeSplitsArgs& a, int token) {
+    if (!a.places) return a.splits;
+    const int end = a.places[token].position + 1;
+    const int keys = end - greater(end - a.window, 0) / STEP_KEYS * STEP_KEYS;
+    return ceil_div(keys, keys_of_a_split(keys, a.splits, STEP_KEYS));
+}
+
+// Parts of a quad that are joined under one softmax.
+struct MergedQuad {
+    float highest, mass;
+    Quad sum;
+
+    INLINE_METHOD static MergedQuad none() { return {NO_SCORE, 0.0f, {}}; }
+
+    // Parts with a score of NO_SCORE must be finite.
+    template <int N>
+    INLINE_METHOD void add(const MergedQuad (&parts)[N]) {
+        float best = highest;
+        UNROLL for (const MergedQuad& part : parts)
+            best = max_f(best, part.highest);
+        const float fade = exp_f(highest - best);
+        highest = best;
+        mass *= fade;
+        UNROLL for (float& value : sum.at)
+            value *= fade;
+        UNROLL for (const MergedQuad& part : parts) {
+            const float weight = exp_f(part.highest - best);
+            mass = fma_f(part.mass, weight, mass);
+            UNROLL for (int i = 0; i < 4; i++)
+                sum.at[i] = fma_f(part.sum.at[i], weight, sum.at[i]);
+        }
+    }
+
+    // Takes in N of a warp's splits, all of which are loaded before any is used.
+    template <int N>
+    INLINE_METHOD void add_splits(const float* masses, const float* quads, int pitch, int first,
+                                  int splits) {
+        MergedQuad parts[N];
+        UNROLL for (int i = 0; i < N; i++) {
+            const u32 split = first + i * WARPS;
+            parts[i] = none();
+            if (split < splits)
+                parts[i] = {masses[split], 1, Quad::load_fresh(quads + split * pitch)};
+        }
+        add(parts);
+    }
+};
+
+// Grid: tokens x groups of 32 quads, a quad to a lane. Warps take turns at the splits, and each
+// loads up to AT_ONCE of them before it waits.
+template <int AT_ONCE = FEW_SPLITS>
 INLINE void merge_splits(const MergeSplitsArgs& a) {
-    SHARED Quad warp_sums[WARPS][WARP];
-    SHARED float warp_highest[WARPS][WARP];
-    SHARED float warp_mass[WARPS][WARP];
+    SHARED MergedQuad of_warps[WARPS][WARP];
     const int columns = a.heads * a.head_dim;
     const int column = 4 * (block_y() * WARP + lane_index());
     const bool inside = column < columns;
@@ -292,44 +345,28 @@ INLINE void merge_splits(const MergeSplitsArgs& a) {
     const int group = settled(block_x() * a.groups + column / width);
     const int in_group = settled(column % width);
     const i64 first_part = (i64(block_x()) * a.heads + head) * a.splits;
+    const float* masses = a.masses + first_part;
+    const float* quads = a.parts + first_part * a.head_dim + dimension;
+    const int splits = settled(written_splits(a, block_x()));
 
-    float highest = NO_SCORE, mass = 0.0f;
-    Quad sum = {};
-    const auto add = [&](float part_highest, float part_mass, const Quad& part) {
-        const float new_highest = max_f(highest, part_highest);
-        const float fade = exp_f(highest - new_highest);
-        const float weight = exp_f(part_highest - new_highest);
-        highest = new_highest;
-        mass = mass * fade + part_mass * weight;
-        UNROLL for (int i = 0; i < 4; i++)
-            sum.at[i] = sum.at[i] * fade + part.at[i] * weight;
-    };
-    constexpr int AT_ONCE = 4;
     await_previous_kernel();
-    _Pragma("unroll 1") for (int first = warp_index(); first < a.splits; first += AT_ONCE * WARPS) {
-        float masses[AT_ONCE + 1];
-        Quad parts[AT_ONCE];
-        UNROLL for (int i = 0; i <= AT_ONCE; i++) {
-            const i64 part = first_part + lesser(first + i * WARPS, a.splits - 1);
-            masses[i] = a.masses[part];
-            if (i < AT_ONCE) parts[i] = Quad::load_fresh(a.parts + part * a.head_dim + dimension);
-        }
-        UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            if (first + i * WARPS < a.splits && masses[i] != NO_SCORE) add(masses[i], 1, parts[i]);
-        }
-        if (masses[AT_ONCE] == NO_SCORE) break;  // only the last splits lack keys
+    MergedQuad own = MergedQuad::none();
+    if (AT_ONCE > FEW_SPLITS && splits <= FEW_SPLITS * WARPS) {
+        own.add_splits<FEW_SPLITS>(masses, quads, a.head_dim, warp_index(), splits);
+    } else {
+        _Pragma("unroll 1") for (int first = warp_index(); first < splits; first += AT_ONCE * WARPS)
+            own.add_splits<AT_ONCE>(masses, quads, a.head_dim, first, splits);
     }
-    warp_sums[warp_index()][lane_index()] = sum;
-    warp_highest[warp_index()][lane_index()] = highest;
-    warp_mass[warp_index()][lane_index()] = mass;
+    of_warps[warp_index()][lane_index()] = own;
     barrier();
     if (warp_index() != 0) return;
 
-    UNROLL for (int warp = 1; warp < WARPS; warp++) {
-        const int lane = lane_index();
-        add(warp_highest[warp][lane], warp_mass[warp][lane], warp_sums[warp][lane]);
-    }
-    const float inverse = reciprocal(mass);
+    MergedQuad others[WARPS - 1];
+    UNROLL for (int warp = 1; warp < WARPS; warp++)
+        others[warp - 1] = of_warps[warp][lane_index()];
+    own.add(others);
+    Quad sum = own.sum;
+    const float inverse = reciprocal(own.mass);
     UNROLL for (int i = 0; i < 4; i++)
         sum.at[i] *= inverse;
     UNROLL for (int i = 0; i < 4; i += 2)

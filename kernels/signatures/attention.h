@@ -4,7 +4,11 @@
 
 constexpr int MAX_HEAD_DIM = 512;
 constexpr int MAX_MLA_DIM = 576;
-constexpr int ATTEND_HEADS = 4;  // of one GPU block of `attend`; half as many of the widest
+constexpr int ATTEND_HEADS = 4;       // of one GPU block of `attend`; half as many of the widest
+constexpr int FEW_SPLITS = 4;         // that each warp of `merge_splits` loads at once, by default
+constexpr int STEP_HEADS = 8;         // of one block of `attend_step`
+constexpr int STEP_KEYS = 64;         // that it takes at a time
+constexpr int MOST_FRESH_TOKENS = 8;  // for which it can do the work of `rope_store`
 
 // Fields marked "extra" are read by the CPU, and by GPU instances that have this argument.
 constexpr bool WITH_EXTRAS = true;
@@ -71,11 +75,11 @@ struct AttendArgs {
 using AttendTilesArgs = AttendArgs;
 using AttendWideArgs = AttendArgs;
 
-// A split with no keys gets a mass of NO_SCORE, and no part.
+// A split with no keys gets neither a mass nor a part.
 struct AttendStepArgs {
     AttendArgs attend;
     int stride;          // the splits that have blocks of their own
-    RopeStoreArgs rope;  // with a token, this comes first, but leaves the queries as they are
+    RopeStoreArgs rope;  // with any tokens, this comes first, but leaves the queries as they are
 };
 
 // Multi-head latent attention has one KV head, of halves, whose values are the start of its keys.
@@ -126,5 +130,7 @@ struct MergeSplitsArgs {
     int head_dim;
     int splits;
     int rope_dims;
-    int groups;  // GPU: the rows of `quantized` into which a token's result is cut
+    int groups;           // GPU: the rows of `quantized` into which a token's result is cut
+    const Place* places;  // optional: after attend_step, these two tell which splits have keys
+    int window;
 };

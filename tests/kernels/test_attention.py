@@ -133,6 +133,17 @@ def test_attend(rig, precise, kv_type, tokens, first, heads, kv_heads, head_dim)
     check_attention(rig, precise, kv_type, (tokens, first, heads, kv_heads, head_dim))
 
 
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize(
+    ("shape", "splits"),
+    [((1, 6100, 8, 1, 128), 8), ((8, 2000, 34, 2, 64), 8), ((1, 4000, 2, 1, 96), 32)],
+    ids=["four blocks of keys to a split", "several splits to a block", "many splits"],
+)
+def test_a_step_at_depth(rig, kv_type, shape, splits):
+    rig.tune(attention_splits=splits)
+    check_attention(rig, False, kv_type, shape)
+
+
 @cases.both_precisions
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from ds4run.launch.dense import linear, rms_norm
 from ds4run.launch.grouped_linear import FixedRoute, Stack, grouped_linear
 from ds4run.launch.kv_cache import KvCache
 from ds4run.launch.routing import Route, Router, route
+from tests.kernels.test_attention import byte_rows, page_shape
 from tests.support.paging import Sequences
 
 
@@ -116,33 +117,52 @@ def test_experts_quantize_their_results(rig, launches, tokens, columns):
     np.testing.assert_array_equal(rig.get(fused), rig.get(apart))
 
 
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 @pytest.mark.parametrize(
-    ("position", "heads", "head_dim", "adjacent"),
-    [(0, 4, 64, True), (64, 40, 64, False), (299, 16, 128, False)],
+    ("spans", "padding", "heads", "head_dim", "adjacent"),
+    [
+        ([(0, 0, 1)], 0, 4, 64, True),
+        ([(0, 64, 1)], 0, 40, 64, False),
+        ([(0, 299, 1)], 0, 16, 128, False),
+        ([(0, 253, 8)], 0, 4, 128, True),
+        ([(1, 62, 3), (0, 0, 2)], 0, 6, 64, False),
+        ([(0, 127, 3)], 1, 2, 64, False),
+        ([(1, 572, 8)], 0, 34, 64, False),  # a block has several splits
+    ],
+    ids=str,
 )
-def test_a_lone_token_is_rotated_by_its_attention(
-    rig, launches, position, heads, head_dim, adjacent
+def test_a_few_tokens_are_rotated_by_their_attention(
+    rig, launches, kv_type, spans, padding, heads, head_dim, adjacent
 ):
     if not rig.queue.traits.matrix_cores:
         pytest.skip("only the kernel for matrix cores does that")
-    queue, sequences = rig.queue, Sequences(rig, 300)
-    earlier = rig.normal(2, 1, 2, 300, head_dim).astype(np.float16)
-    inputs = [rig.normal(1, count * head_dim) for count in (heads, 2, 2)]
-    rotations = rig.put(rig.normal(1, head_dim // 2, 2))
+    queue, sequences = rig.queue, Sequences(rig, 600, count=2)
+    tokens = sum(count for _, _, count in spans)
+    earlier = rig.normal(8, 600, head_dim).astype(np.float16)
+    if kv_type == "q8_0":
+        earlier = byte_rows(earlier, (8, 600, page_shape(2, head_dim, kv_type)[2]))
+    earlier = earlier.reshape(2, 2, 2, 600, -1)
+    for sequence, start, _ in spans:
+        earlier[:, sequence, :, start:] = np.nan
+    inputs = [rig.normal(tokens + padding, count * head_dim) for count in (heads, 2, 2)]
+    rotations = rig.put(rig.normal(tokens + padding, head_dim // 2, 2))
     norms = HeadNorms(rig.put(rig.normal(head_dim)), rig.put(rig.normal(head_dim)), 0.01)
     if adjacent:
-        norms = replace(norms, key=None)
+        norms = replace(norms, key=None, value=norms.key)
 
     def results(fused):
-        cache = KvCache(*(sequences.put_rows(each) for each in earlier), head_dim)
-        (q, k, v), places = map(rig.put, inputs), sequences.at(position, 1)
+        cache = KvCache(*(sequences.put_rows(each) for each in earlier), head_dim, kv_type)
+        (q, k, v), places = map(rig.put, inputs), sequences.places(*spans, padding=padding)
         rope = plan_rope_store(queue, q, k, v, cache, places, rotations, adjacent, norms)
         launches.clear()
         if not fused:
             queue.submit(rope)
         out = attend(queue, q, cache, places, 0.1, rope=rope if fused else None)
         assert ("rope_store" in launches) != fused
-        return rig.get(out.values), *map(sequences.get_rows, (cache.keys, cache.values))
+        rows = (sequences.get_rows(each).view("u2") for each in (cache.keys, cache.values))
+        return rig.get(out.values)[:tokens], *rows
 
-    for found, expected in zip(results(True), results(False), strict=True):
+    together, apart = results(True), results(False)
+    assert np.isfinite(apart[0]).all()
+    for found, expected in zip(together, apart, strict=True):
         np.testing.assert_array_equal(found, expected)
