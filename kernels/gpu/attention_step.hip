@@ -45,8 +45,10 @@ struct StepAttention {
     static constexpr int WAVES = ATTENTION_THREADS / Tile::LANES;
     static constexpr int OWN_TILES = KEYS / 16 / WAVES;
     static constexpr int BLOCK_HALVES = KEYS * Products::PITCH;
-    // The blocks of keys that are under way at once: as many as fit in 48 KiB.
-    static constexpr int STAGES = COPIES_ARE_ASYNC && BLOCK_HALVES < 5000 ? 2 : 1;
+    static constexpr int STAGE_BYTES = 2 * BLOCK_HALVES * sizeof(Half);
+    static constexpr int ROOM = 36 * 1024;  // what queries and fresh rows leave of 48 KiB
+    // The blocks of keys that are under way at once.
+    static constexpr int STAGES = COPIES_ARE_ASYNC && 2 * STAGE_BYTES <= ROOM ? 2 : 1;
 
     struct WaveParts {
         float sums[WAVES][STEP_HEADS][DIM + 4];

@@ -7,20 +7,14 @@ constexpr int BLOCK_QUERIES = 64;
 constexpr int PASS_QUERIES = 16 * ATTENTION_THREADS / Tile::LANES;  // a tile for each wave
 constexpr int BLOCK_KEYS = 64;
 
-// Without their scale.
-INLINE Words<4> code_halves(const Words<2>& codes) {
-    Words<4> halves;
-    UNROLL for (int i = 0; i < 4; i++)
-        halves.at[i] = two_bytes_minus(codes.at[i / 2] ^ 0x80808080u, i % 2, 128);
-    return halves;
-}
-
 INLINE Words<4> as_halves(const HalfCache::Packed& packed) { return packed; }
 
 INLINE Words<4> as_halves(const ByteCache::Packed& packed) {
-    Words<4> halves = code_halves(packed.codes);
-    UNROLL for (u32& pair : halves.at)
-        pair = fma_halves(pair, packed.scale * 0x10001u, 0);
+    Words<4> halves;
+    UNROLL for (int i = 0; i < 4; i++) {
+        const u32 codes = two_bytes_minus(packed.codes.at[i / 2] ^ 0x80808080u, i % 2, 128);
+        halves.at[i] = fma_halves(codes, packed.scale * 0x10001u, 0);
+    }
     return halves;
 }
 
@@ -58,17 +52,32 @@ struct BlockCopy {
         return TRANSPOSES ? 8 * (thread / 8 % 8) + i / 4 * 64 : 8 * (thread % (DIM / 8));
     }
 
-    // `rows` are the keys that may be read, counted from `start`.
+    INLINE_METHOD void take(Target& panel, int i, const Half* octet, int head_dim, int column) {
+        if constexpr (IS_DIRECT) {
+            OctetCopy{}.begin(panel.at(key(i), dimension(i)), octet);
+        } else {
+            held[i] = Cache::fetch(octet, head_dim, column);
+        }
+    }
+
+    // `rows` are the keys that may be read, counted from `start`. In a whole block, a thread's
+    // octets lie at constant distances from its first, and need no addresses of their own.
     INLINE_METHOD void begin(Target& panel, const Half* start, KeyRange rows, int head_dim) {
-        UNROLL for (int i = 0; i < OWN; i++) {
-            const int row = lesser(greater(key(i), rows.oldest), rows.end - 1);
-            const int column = lesser(dimension(i), head_dim - 8);
-            const Half* octet =
-                start + u32(row * Cache::pitch(head_dim) + Cache::octet_start(column));
-            if constexpr (IS_DIRECT) {
-                OctetCopy{}.begin(panel.at(key(i), dimension(i)), octet);
-            } else {
-                held[i] = Cache::fetch(octet, head_dim, column);
+        constexpr bool HAS_REGISTERS = COPIES_ARE_ASYNC || DIM <= 64;  // RDNA would spill
+        if (HAS_REGISTERS && head_dim == DIM && rows.oldest <= 0 && rows.end >= BLOCK_KEYS) {
+            const int pitch = Cache::pitch(DIM);
+            const Half* first = start + u32(key(0) * pitch + Cache::octet_start(dimension(0)));
+            UNROLL for (int i = 0; i < OWN; i++) {
+                const int columns = Cache::octet_start(dimension(i) - dimension(0));
+                take(panel, i, first + ((key(i) - key(0)) * pitch + columns), DIM, dimension(i));
+            }
+            keep_order();  // or the two branches would share their last loads
+        } else {
+            UNROLL for (int i = 0; i < OWN; i++) {
+                const int row = lesser(greater(key(i), rows.oldest), rows.end - 1);
+                const int column = lesser(dimension(i), head_dim - 8);
+                const u32 offset = row * Cache::pitch(head_dim) + Cache::octet_start(column);
+                take(panel, i, start + offset, head_dim, column);
             }
         }
         if constexpr (IS_DIRECT) end_copy_batch();

@@ -138,8 +138,8 @@ struct FreshRows {
             // A block of 32 values is both of 16 lanes' adjacent pairs, or else one side of all 32.
             u32 first = reduce_lanes<Max, WARP / 2>(ByteCache::magnitude(pair.first));
             u32 second = reduce_lanes<Max, WARP / 2>(ByteCache::magnitude(pair.second));
-            const u32 far_first = exchange(first, WARP / 2),
-                      far_second = exchange(second, WARP / 2);
+            const u32 far_first = exchange(first, WARP / 2);
+            const u32 far_second = exchange(second, WARP / 2);
             first = greater(first, rope.adjacent ? second : far_first);
             second = rope.adjacent ? first : greater(second, far_second);
             const auto x = ByteCache::encode(pair.first, first);
