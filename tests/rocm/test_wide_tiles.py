@@ -75,6 +75,11 @@ def test_attend(wide_rig, shape):
     test_attention.test_attend(wide_rig, False, "f16", *shape)
 
 
+@pytest.mark.parametrize("shape", [(2, 70, 6, 2, 64), (1, 130, 8, 1, 96)])
+def test_a_step_with_an_8_bit_cache(wide_rig, shape):
+    test_attention.test_attend(wide_rig, False, "q8_0", *shape)
+
+
 def test_attend_with_wide_heads_or_a_window(wide_rig):
     check = test_attention.check_attention
     check(wide_rig, False, "f16", (23, 14, 3, 1, 200))
