@@ -317,16 +317,14 @@ struct MergedQuad {
         }
     }
 
-    // Takes in N of a warp's splits, all of which are loaded before any is used.
+    // Takes in up to N splits, WARPS apart, of the next `left`. All are loaded before any is used.
     template <int N>
-    INLINE_METHOD void add_splits(const float* masses, const float* quads, int pitch, int first,
-                                  int splits) {
+    INLINE_METHOD void add_splits(const float* masses, const float* quads, int pitch, int left) {
         MergedQuad parts[N];
         UNROLL for (int i = 0; i < N; i++) {
-            const u32 split = first + i * WARPS;
             parts[i] = none();
-            if (split < splits)
-                parts[i] = {masses[split], 1, Quad::load_fresh(quads + split * pitch)};
+            if (i * WARPS < left) parts[i] = {masses[i * WARPS], 1, Quad::load_fresh(quads)};
+            quads += WARPS * pitch;
         }
         add(parts);
     }
@@ -337,6 +335,7 @@ struct MergedQuad {
 template <int AT_ONCE = FEW_SPLITS>
 INLINE void merge_splits(const MergeSplitsArgs& a) {
     SHARED MergedQuad of_warps[WARPS][WARP];
+    const int splits = settled(written_splits(a, block_x()));
     const int columns = a.heads * a.head_dim;
     const int column = 4 * (block_y() * WARP + lane_index());
     const bool inside = column < columns;
@@ -344,18 +343,21 @@ INLINE void merge_splits(const MergeSplitsArgs& a) {
     const int dimension = settled(column % a.head_dim), width = settled(columns / a.groups);
     const int group = settled(block_x() * a.groups + column / width);
     const int in_group = settled(column % width);
-    const i64 first_part = (i64(block_x()) * a.heads + head) * a.splits;
+    const i64 first_part = (i64(block_x()) * a.heads + head) * a.splits + warp_index();
     const float* masses = a.masses + first_part;
     const float* quads = a.parts + first_part * a.head_dim + dimension;
-    const int splits = settled(written_splits(a, block_x()));
 
     await_previous_kernel();
     MergedQuad own = MergedQuad::none();
     if (AT_ONCE > FEW_SPLITS && splits <= FEW_SPLITS * WARPS) {
-        own.add_splits<FEW_SPLITS>(masses, quads, a.head_dim, warp_index(), splits);
+        own.add_splits<FEW_SPLITS>(masses, quads, a.head_dim, splits - warp_index());
     } else {
-        _Pragma("unroll 1") for (int first = warp_index(); first < splits; first += AT_ONCE * WARPS)
-            own.add_splits<AT_ONCE>(masses, quads, a.head_dim, first, splits);
+        constexpr int ROUND = AT_ONCE * WARPS;
+        _Pragma("unroll 1") for (int left = splits - warp_index(); left > 0; left -= ROUND) {
+            own.add_splits<AT_ONCE>(masses, quads, a.head_dim, left);
+            masses += ROUND;
+            quads += ROUND * a.head_dim;
+        }
     }
     of_warps[warp_index()][lane_index()] = own;
     barrier();
