@@ -35,8 +35,8 @@ from ds4run.launch.places import span_places
 from ds4run.launch.queue import Queue
 from ds4run.progress import Progress
 
-# Python takes longer to launch a shorter prompt than an H100 takes to run it. So a GPU pads it to one
-# of a few sizes, for which there are graphs. They are STEP_ROWS apart, or twice that past the half.
+# Python takes longer to launch a shorter prompt than an H100 takes to run it. So a GPU pads it to a
+# size that has a graph. Those are STEP_ROWS apart, and twice as far in the upper half.
 _PADDED_ROWS = 512
 
 _Result = TypeVar("_Result")
