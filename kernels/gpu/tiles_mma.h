@@ -43,7 +43,7 @@ struct Operand {
     // The same, where it is at k * pitch + row.
     INLINE_METHOD static Operand load_transposed(const Half* shared, int pitch) {
         const int lane = thread_index() & 31;
-        return load_rows<true, false>(shared + (lane & 15) * pitch + (lane >> 4 << 3));
+        return load_rows<true, true>(shared + (lane & 15) * pitch + (lane >> 4 << 3));
     }
 
     static constexpr bool TRANSPOSES_QUICKLY = true;  // whether that costs no more than `load`
