@@ -40,7 +40,7 @@ class Tuning:
     narrow_pairs: int = field(default=32, compare=False)
     # For up to so many tokens, experts may take each pair by itself, and not in groups.
     lone_tokens: int = field(default=1, compare=False)
-    # That also takes no more than so many pairs times weights of a matrix.
+    # That is, if the tokens after the first need no more than so many products.
     lone_products: int = field(default=sys.maxsize, compare=False)
     # Floats, such as a router's, take dot products up to so many tokens times weights.
     float_dot_products: int = field(default=0, compare=False)
@@ -59,7 +59,7 @@ _VENDORS = {
         hot_rows=4,
         narrow_pairs=64,  # on an H200, 128 is faster for Q4_K, and slower for Q8_0
         lone_tokens=8,  # its L2 cache serves an expert's second pair faster than groups are found
-        lone_products=3 << 25,  # 8 tokens of Qwen3-30B-A3B, or 2 of V4 Flash
+        lone_products=3 << 25,  # for gate and up, 5 tokens of Qwen3-30B-A3B or 2 of V4 Flash
         float_dot_products=1 << 26,  # where it breaks even with the three launches of tiles
     ),
     "rocm": Tuning(lane_pieces=4, attention_splits=32),

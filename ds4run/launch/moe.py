@@ -143,7 +143,8 @@ def add_down(
         return
     lanes = expert_lanes(queue, shape.down, route.top_k * shape.dim, shape.hidden)
     bits = 8 * row_bytes(shape.down, shape.hidden) / shape.hidden
-    team_rows = 2 if 0 < bits < constant("TWO_ROW_BITS") else 1
+    most_bits = constant("SHARED_ROW_BITS" if tokens > 1 and layout == "Q8Row" else "TWO_ROW_BITS")
+    team_rows = 2 if 0 < bits < most_bits else 1
     block_rows = team_rows * max(1, BLOCK_THREADS // lanes // route.top_k)
     queue.launch(
         instance("expert_down", shape.down, layout),

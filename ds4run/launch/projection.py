@@ -39,10 +39,9 @@ def expert_lanes(queue: Queue, weights: ExpertFormat, token_rows: int, columns: 
 
 
 def takes_pairs_alone(queue: Queue, ids: Array, weights: int) -> bool:
-    """Whether a step forms no groups, for matrices of so many weights."""
-    tuning = queue.traits.tuning
-    is_few = len(ids) <= tuning.lone_tokens and ids.size * weights <= tuning.lone_products
-    return len(ids) == 1 or is_few
+    """Whether a step forms no groups, where it reads so many weights for each pair."""
+    (tokens, top_k), tuning = ids.shape, queue.traits.tuning
+    return tokens <= tuning.lone_tokens and (tokens - 1) * top_k * weights <= tuning.lone_products
 
 
 @dataclass(frozen=True)
@@ -129,9 +128,10 @@ class Projection:
 
     def _takes_groups(self, product: _Product) -> bool:
         queue, columns = self.queue, product.x.columns
+        weights = product.matrices * product.rows * columns
         if not queue.traits.gpu:
             return False
-        if self.order or not takes_pairs_alone(queue, self.ids, product.rows * columns):
+        if self.order or not takes_pairs_alone(queue, self.ids, weights):
             return True
         # Where all tokens share every matrix, reading it for each pays only in idle lanes.
         lanes = product.pairs * product.rows * team_lanes(queue, product.weights, columns)

@@ -59,17 +59,18 @@ INLINE void quantize_result(const Args& a, const Quad& quad, u32 pair, int colum
     quantize_quad(quad, codes, (pair - row * a.joined) * a.rows + column, inside);
 }
 
-// Where every token has the codes and the terms of a slice's first run, in bytes from its start.
-// Settled, they are worked out once and not for each token, which saves a tenth of the
+// Where every token has the codes of a slice's runs and the terms of its first, in bytes from its
+// start. Settled, they are worked out once and not for each token, which saves a tenth of the
 // instructions.
 struct SlicePlace {
-    u32 codes, terms;
+    u32 codes[2], terms;
 
     template <class F, int TOKENS>
     INLINE_METHOD static SlicePlace of(int slice, int columns) {
-        const u32 codes = F::run_start(slice, 0), terms = columns + codes / 16 * sizeof(RunTerms);
-        if (TOKENS == 1) return {codes, terms};
-        return {settled(codes), settled(terms)};
+        const auto kept = [](u32 place) { return TOKENS == 1 ? place : settled(place); };
+        const u32 start = F::run_start(slice, 0), first = kept(Q8Row::place_of(start, columns));
+        const u32 second = CACHE_HAS_BANKS ? kept(first ^ F::run_start(0, 1)) : first;
+        return {{first, second}, kept(columns + start / 16 * sizeof(RunTerms))};
     }
 };
 
@@ -78,7 +79,7 @@ template <class F, int WEIGHTS>
 INLINE void add_runs(float (&sums)[WEIGHTS], const Run (&runs)[WEIGHTS], Q8Row x, SlicePlace place,
                      int run) {
     const int offset = F::run_start(0, run);
-    const Words<4> codes = load_changing(x.codes + place.codes + offset);
+    const Words<4> codes = load_changing(x.codes + place.codes[run] + !CACHE_HAS_BANKS * offset);
     const auto* first_terms = reinterpret_cast<const RunTerms*>(x.codes + place.terms);
     const auto terms = __builtin_bit_cast(RunTerms, load_changing<2>(first_terms + offset / 16));
     UNROLL for (int w = 0; w < WEIGHTS; w++) {

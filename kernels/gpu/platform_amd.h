@@ -16,6 +16,8 @@
 template <class T, int N>
 using Vector = T __attribute__((ext_vector_type(N)));
 
+constexpr bool CACHE_HAS_BANKS = false;
+
 INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 INLINE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 INLINE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }

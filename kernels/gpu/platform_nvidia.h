@@ -8,6 +8,9 @@
 #define UNROLL _Pragma("unroll")
 #define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 
+// Whether the loads of eight lanes collide where they reach the same 16 bytes of two cache lines.
+constexpr bool CACHE_HAS_BANKS = true;
+
 INLINE int thread_index() { return threadIdx.x; }
 INLINE int block_x() { return blockIdx.x; }
 INLINE int block_y() { return blockIdx.y; }

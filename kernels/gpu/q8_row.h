@@ -20,5 +20,16 @@ struct Q8Row {
         return {codes, reinterpret_cast<RunTerms*>(codes + columns)};
     }
 
+    // Where a column's code lies. Eight lanes read every other run of two lines, in one of several
+    // patterns. With the runs of each second line in reverse, no two of them share a bank.
+    INLINE_METHOD static u32 place_of(u32 column, u32 columns) {
+        const bool reversed = CACHE_HAS_BANKS && (column & 128) && columns % 256 == 0;
+        return reversed ? column ^ 0x70 : column;
+    }
+
+    INLINE_METHOD i8* code_at(int column) const {
+        return codes + place_of(column, reinterpret_cast<i8*>(terms) - codes);
+    }
+
     INLINE_METHOD const void* start() const { return codes; }
 };

@@ -37,7 +37,7 @@ INLINE void quantize_quad(const Quad& quad, Q8Row row, int column, bool inside) 
         codes |= (round_to_int(quad.at[i] * inverse) & 255) << 8 * i;
     const int sum = reduce_lanes<Sum, 4>(dot4(codes, 0x01010101u, 0));
     if (!inside) return;
-    *reinterpret_cast<u32*>(row.codes + column) = codes;
+    *reinterpret_cast<u32*>(row.code_at(column)) = codes;
     if (column % 16 == 0) row.terms[column / 16] = {scale, scale * float(sum)};
 }
 

@@ -151,6 +151,8 @@ def test_largest_codes_do_not_overflow(rig, kind, tokens):
 def decode_q8_rows(rig, activations):
     rows, columns = rig.get(activations.in_layout(rig.queue, "Q8Row")), activations.columns
     codes, floats = rows[:, :columns].view(np.int8), rows[:, columns:].copy().view(np.float32)
+    if rig.backend.name.startswith("cuda") and columns % 256 == 0:  # see Q8Row::place_of
+        codes = codes[:, [column ^ 0x70 if column & 128 else column for column in range(columns)]]
     if rig.queue.traits.gpu:
         scales, sums = floats[:, 0::2].repeat(16, axis=1), floats[:, 1::2]
     else:
@@ -159,7 +161,7 @@ def decode_q8_rows(rig, activations):
     return codes * scales.astype(np.float64), sums
 
 
-@pytest.mark.parametrize("columns", [32, 96, 1056])
+@pytest.mark.parametrize("columns", [32, 96, 512, 1056])
 def test_quantize(rig, columns):
     x = rig.normal(3, columns)
     x[1, :32] = 0
