@@ -196,20 +196,24 @@ struct StepAttention {
     }
 
     INLINE_METHOD void attend_split(Pass& pass) const {
-        const Products products = {shared.queries.halves, a.head_dim};
+        const Products products(shared.queries.halves, a.head_dim);
+        int own_keys[LANE_COLUMNS];  // in a block, of the wave's first tile
+        UNROLL for (int c = 0; c < LANE_COLUMNS; c++)
+            own_keys[c] = settled(tile_start(0) + Products::own_key(c));
         const KeyRange range = pass.range;
         WaveSoftmax<DIM> softmax;
         _Pragma("unroll 1") for (int first = range.begin; first < range.end; first += KEYS) {
             const i64 page = pass.next_page;
             pass.next_page = page_of(first + (STAGES + 1) * KEYS);
+            const KeyRange in_block = {0, range.end - first, range.oldest - first};
             LaneKeys weights[OWN_TILES];
             const Half* rows = acquire<KEY_SIDE>(pass, first, page);
             UNROLL for (int tile = 0; tile < OWN_TILES; tile++) {
                 const Tile scores = products.score(rows + tile_start(tile) * products.pitch());
                 UNROLL for (int c = 0; c < LANE_COLUMNS; c++) {
                     const float score = head_total(scores, c);
-                    const int key = first + tile_start(tile) + Products::own_key(c);
-                    weights[tile].at[c] = range.has<EXTRAS>(key) ? score : NO_SCORE;
+                    const bool counts = in_block.has<EXTRAS>(16 * tile + own_keys[c]);
+                    weights[tile].at[c] = counts ? score : NO_SCORE;
                 }
             }
             release<KEY_SIDE>(pass, first, page);

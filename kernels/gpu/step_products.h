@@ -47,7 +47,8 @@ struct StepProducts<HalfCache, DIM> {
     static constexpr int PITCH = DIM + 8;
     static constexpr float WEIGHT_SCALE = 1.0f;
     const Half* queries;
-    int head_dim;
+
+    INLINE_METHOD StepProducts(const Half* queries, int) : queries(queries) {}
 
     INLINE_METHOD static int pitch() { return PITCH; }
 
@@ -104,9 +105,30 @@ struct StepProducts<ByteCache, DIM> {
     using Scales = Words<BLOCKS / 2>;
     using Parts = Words<Tile::ELEMENTS / 2>;
     const Half* queries;
-    int head_dim;
+    int row_halves;
+    // Where a lane's first codes and its scales lie, in bytes from a tile's first row.
+    u32 key_starts[Tile::LANE_ROWS], value_starts[LANE_COLUMNS], scale_starts[LANE_COLUMNS];
+    Scales real_scales;  // a mask, since a row's padding may be NaN
+    u32 low_bytes;
 
-    INLINE_METHOD int pitch() const { return ByteCache::pitch(head_dim); }
+    INLINE_METHOD StepProducts(const Half* queries, int head_dim)
+        : queries(queries), row_halves(ByteCache::pitch(head_dim)) {
+        const int part = u32(thread_index()) / Tile::FIRST_ROW_MASK % PARTS;
+        UNROLL for (int r = 0; r < Tile::LANE_ROWS; r++)
+            key_starts[r] = settled(2 * (key_of(Tile::row(r)) * pitch() + part * LANE_COLUMNS));
+        UNROLL for (int c = 0; c < LANE_COLUMNS; c++) {
+            value_starts[c] = settled(2 * (own_key(c) * pitch() + Tile::LANE_ROWS * Tile::row(0)));
+            scale_starts[c] = settled(2 * own_key(c) * pitch() + head_dim);
+        }
+        UNROLL for (int i = 0; i < BLOCKS / 2; i++) {
+            const int inside = head_dim - 2 * BLOCK * i;
+            real_scales.at[i] = settled(inside > BLOCK ? ~0u : inside > 0 ? 0xffffu : 0u);
+        }
+        // An instruction has room for one constant, so the compiler must not know this one.
+        low_bytes = settled(0x00ff00ffu + u32(head_dim) % 8);
+    }
+
+    INLINE_METHOD int pitch() const { return row_halves; }
 
     // Rows that are read together then lie in different banks.
     INLINE_METHOD static int key_of(u32 column) { return column % 4 * 4 + column / 4; }
@@ -134,14 +156,12 @@ struct StepProducts<ByteCache, DIM> {
     }
 
     INLINE_METHOD Scales own_scales(const Half* rows, int column) const {
-        return read_shared<BLOCKS / 2>(rows + own_key(column) * pitch() + u32(head_dim) / 2);
+        return read_shared<BLOCKS / 2>(shifted(rows, scale_starts[column]));
     }
 
     // Of the even bytes or the odd ones, each of which goes into the mantissa of 2^10.
     INLINE_METHOD Operand alternate_codes(const Parts& codes, int odd) const {
         constexpr u32 ZEROS = 0x64806480u, SIGNS = 0x80008000u, ONES = 0x3c003c00u;
-        // An instruction has room for one constant, so the compiler must not know this one.
-        const u32 low_bytes = 0x00ff00ffu + u32(head_dim) % 8;
         Parts halves;
         UNROLL for (int i = 0; i < Tile::ELEMENTS / 2; i++) {
             const u32 raised = (codes.at[i] >> 8 * odd & low_bytes) ^ ZEROS;
@@ -151,11 +171,9 @@ struct StepProducts<ByteCache, DIM> {
     }
 
     INLINE_METHOD Parts key_codes(const Half* block) const {
-        const int part = u32(thread_index()) / Tile::FIRST_ROW_MASK % PARTS;
         Parts codes;
         UNROLL for (int r = 0; r < Tile::LANE_ROWS; r++) {
-            const Half* own = block + key_of(Tile::row(r)) * pitch() + part * LANE_COLUMNS;
-            const auto words = read_shared<LANE_COLUMNS / 2, 8>(own);
+            const auto words = read_shared<LANE_COLUMNS / 2, 8>(shifted(block, key_starts[r]));
             UNROLL for (int i = 0; i < LANE_COLUMNS / 2; i++)
                 codes.at[i * Tile::LANE_ROWS + r] = words.at[i];
         }
@@ -166,10 +184,8 @@ struct StepProducts<ByteCache, DIM> {
         Scales scales[LANE_COLUMNS];
         UNROLL for (int c = 0; c < LANE_COLUMNS; c++) {
             scales[c] = own_scales(rows, c);
-            UNROLL for (int i = 0; i < BLOCKS / 2; i++) {
-                const int inside = head_dim - 2 * BLOCK * i;  // a row's padding may be NaN
-                scales[c].at[i] &= inside > BLOCK ? ~0u : inside > 0 ? 0xffffu : 0u;
-            }
+            UNROLL for (int i = 0; i < BLOCKS / 2; i++)
+                scales[c].at[i] &= real_scales.at[i];
         }
         Tile scores = {};
         UNROLL for (int block = 0; block < BLOCKS; block++) {
@@ -205,9 +221,8 @@ struct StepProducts<ByteCache, DIM> {
     INLINE_METHOD Parts value_codes(const Half* block) const {
         Parts codes;
         UNROLL for (int c = 0; c < LANE_COLUMNS; c += 2) {
-            const Half* own = block + Tile::LANE_ROWS * Tile::row(0);
-            const Half *first = own + own_key(c) * pitch(),
-                       *second = own + own_key(c + 1) * pitch();
+            const Half* first = shifted(block, value_starts[c]);
+            const Half* second = shifted(block, value_starts[c + 1]);
             if (Tile::LANE_ROWS == 1) {
                 codes.at[c / 2] = *first | u32(*second) << 16;
                 continue;
@@ -226,7 +241,7 @@ struct StepProducts<ByteCache, DIM> {
         UNROLL for (int c = 0; c < LANE_COLUMNS; c++) {
             scales[c] = own_scales(rows, c);
             UNROLL for (u32& pair : scales[c].at)
-                pair = weights.at[c] == 0.0f ? 0 : pair;
+                pair = weights.at[c] == 0.0f ? 0 : pair;  // a key that does not count may have NaN
         }
         UNROLL for (int block = 0; block < BLOCKS; block++) {
             LaneKeys scaled;
