@@ -37,6 +37,7 @@ template <class Cache, int DIM, bool TRANSPOSES>
 struct BlockCopy {
     static constexpr int OWN = BLOCK_KEYS * DIM / 8 / ATTENTION_THREADS;
     static constexpr bool IS_DIRECT = COPIES_ARE_ASYNC && !Cache::QUANTIZED;
+    static constexpr bool HAS_REGISTERS = COPIES_ARE_ASYNC || DIM <= 64;  // to spare, unlike RDNA
     using Target = Panel<TRANSPOSES ? DIM : BLOCK_KEYS, TRANSPOSES ? BLOCK_KEYS : DIM>;
     typename Cache::Packed held[OWN];
 
@@ -63,7 +64,6 @@ struct BlockCopy {
     // `rows` are the keys that may be read, counted from `start`. In a whole block, a thread's
     // octets lie at constant distances from its first, and need no addresses of their own.
     INLINE_METHOD void begin(Target& panel, const Half* start, KeyRange rows, int head_dim) {
-        constexpr bool HAS_REGISTERS = COPIES_ARE_ASYNC || DIM <= 64;  // RDNA would spill
         if (HAS_REGISTERS && head_dim == DIM && rows.oldest <= 0 && rows.end >= BLOCK_KEYS) {
             const int pitch = Cache::pitch(DIM);
             const Half* first = start + u32(key(0) * pitch + Cache::octet_start(dimension(0)));
@@ -94,8 +94,7 @@ struct BlockCopy {
         }
     }
 
-    // The whole block may then read the panel.
-    INLINE_METHOD void finish(Target& panel) const {
+    INLINE_METHOD void put(Target& panel) const {
         if constexpr (IS_DIRECT) {
             await_copies<0>();
         } else if constexpr (TRANSPOSES) {
@@ -105,6 +104,11 @@ struct BlockCopy {
             UNROLL for (int i = 0; i < OWN; i++)
                 store(panel.at(key(i), dimension(i)), as_halves(held[i]));
         }
+    }
+
+    // The whole block may then read the panel.
+    INLINE_METHOD void finish(Target& panel) const {
+        put(panel);
         panel_barrier();
     }
 };
@@ -198,6 +202,8 @@ template <class Cache, int DIM, bool EXTRAS>
 INLINE void attend_pass(const AttendTilesArgs& a, QueryGroup group, int first_query, int queries) {
     using KeyCopy = BlockCopy<Cache, DIM, false>;
     using ValueCopy = BlockCopy<Cache, DIM, !Operand::TRANSPOSES_QUICKLY>;
+    // Bytes pass through registers. If both fit there, keys and values are loaded a block ahead.
+    constexpr bool HOLDS_BOTH = Cache::QUANTIZED && KeyCopy::HAS_REGISTERS;
     union Memory {
         Half queries[PASS_QUERIES * (DIM + 8)];
         struct {
@@ -234,14 +240,23 @@ INLINE void attend_pass(const AttendTilesArgs& a, QueryGroup group, int first_qu
     const int last_block = (seen_by_any - 1) / BLOCK_KEYS * BLOCK_KEYS;
     i64 next_page = kv_page_at<Cache, EXTRAS>(a, place, first_block);
     KeyCopy key_copy;
+    ValueCopy value_copy;
     begin(key_copy, keys, a.key_cache, next_page, first_block);
+    if constexpr (HOLDS_BOTH) begin(value_copy, values, a.value_cache, next_page, first_block);
     for (int first_key = first_block; first_key < seen_by_any; first_key += BLOCK_KEYS) {
         const i64 page = next_page;
         const int next_key = lesser(first_key + BLOCK_KEYS, last_block);
         next_page = kv_page_at<Cache, EXTRAS>(a, place, next_key);
-        key_copy.finish(keys);
-        ValueCopy value_copy;
-        begin(value_copy, values, a.value_cache, page, first_key);
+        if constexpr (HOLDS_BOTH) {
+            barrier();  // the last values may still be in use
+            value_copy.put(values);
+            key_copy.finish(keys);
+            begin(key_copy, keys, a.key_cache, next_page, next_key);
+            begin(value_copy, values, a.value_cache, next_page, next_key);
+        } else {
+            key_copy.finish(keys);
+            begin(value_copy, values, a.value_cache, page, first_key);
+        }
 
         Tile scores[BLOCK_KEYS / 16] = {};
         keys.multiply(scores, query);
@@ -258,8 +273,10 @@ INLINE void attend_pass(const AttendTilesArgs& a, QueryGroup group, int first_qu
             hide_keys(scores, first_key,
                       [&](int key, int r) { return key < oldest_key<EXTRAS>(a, own_position[r]); });
         }
-        value_copy.finish(values);
-        begin(key_copy, keys, a.key_cache, next_page, next_key);
+        if constexpr (!HOLDS_BOTH) {
+            value_copy.finish(values);
+            begin(key_copy, keys, a.key_cache, next_page, next_key);
+        }
         softmax.weigh(scores);
         Operand weights[BLOCK_KEYS / 16];
         UNROLL for (int tile = 0; tile < BLOCK_KEYS / 16; tile++)
