@@ -10,6 +10,6 @@ struct F8_E4M3 : FloatFormat {
     }
 
     INLINE_METHOD static float decode(const Packed& packed, int index) {
-        return E4M3_OVER_HALF * half_to_float(e4m3_as_half(packed, index));
+        return e4m3_times(1.0f, packed, index);
     }
 };

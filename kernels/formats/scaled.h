@@ -67,6 +67,6 @@ struct ScaledFP8 : FloatFormat {
     }
 
     INLINE_METHOD static float decode(const Packed& packed, int index) {
-        return E4M3_OVER_HALF * packed.scale * half_to_float(e4m3_as_half(packed.bytes, index));
+        return e4m3_times(packed.scale, packed.bytes, index);
     }
 };

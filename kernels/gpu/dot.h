@@ -143,6 +143,19 @@ INLINE void add_piece(float (&sums)[TOKENS][WEIGHTS], const typename F::Packed (
     }
 }
 
+// With no branch.
+template <int TOKENS, int WEIGHTS, class Change>
+INLINE void change_if(bool condition, float (&sums)[TOKENS][WEIGHTS], Change change) {
+    float changed[TOKENS][WEIGHTS];
+    UNROLL for (int i = 0; i < TOKENS * WEIGHTS; i++)
+        changed[i / WEIGHTS][i % WEIGHTS] = sums[i / WEIGHTS][i % WEIGHTS];
+    change(changed);
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+        UNROLL for (int w = 0; w < WEIGHTS; w++)
+            sums[t][w] = condition ? changed[t][w] : sums[t][w];
+    }
+}
+
 struct Nothing {
     INLINE_METHOD void operator()() const {}
 };
@@ -171,9 +184,17 @@ INLINE void dot_rows(Team team, const WeightRow<F> (&weights)[WEIGHTS], Input in
         if (first < team.lanes) ready();
         UNROLL for (int i = 0; i < AHEAD; i++) {
             const int piece = first + i * team.lanes;
-            // The compiler cannot tell that the first is inside, and would sink its loads here.
-            if (i == 0 || piece < pieces)
-                add_piece<F, Row>(sums, packed[i], piece, input, tokens, columns);
+            // The compiler sinks a piece's loads into any branch around its use. So the first
+            // has none, and a piece that is quick to multiply is multiplied even past the end.
+            const auto add = [&](float (&to)[TOKENS][WEIGHTS], int which) {
+                add_piece<F, Row>(to, packed[i], which, input, tokens, columns);
+            };
+            if (i > 0 && !F::QUANTIZED) {
+                change_if(piece < pieces, sums,
+                          [&](auto& to) { add(to, lesser(piece, pieces - 1)); });
+            } else if (i == 0 || piece < pieces) {
+                add(sums, piece);
+            }
         }
     }
     team.sum(sums, tokens);

@@ -173,6 +173,16 @@ INLINE u32 fma_halves(u32 a, u32 b, u32 c) {
     return a;
 }
 
+#if __CUDA_ARCH__ >= 890
+#define HAS_E4M3_CONVERSION 1
+
+INLINE u32 e4m3_to_halves(u16 two) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
+    return halves;
+}
+#endif
+
 INLINE u64 clock_ticks() {
     u64 nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
