@@ -16,6 +16,7 @@ from tests.support.threads import HANG_SECONDS, before_each_block, interrupt, wa
 pytestmark = pytest.mark.once_per_back_end
 
 PROMPT = random_ids(300)
+LONG_PROMPT = random_ids(513)  # too long for a graph, which runs to its end
 
 
 def close_from_another_thread(session, closers):
@@ -39,7 +40,7 @@ def test_close_from_another_thread_ends_a_prompt_within_a_layer(
 
     with session, before_each_block(session.engine, close):
         with pytest.raises(ds4run.InputError, match="is closed"):
-            closed.eval(PROMPT)
+            closed.eval(LONG_PROMPT)
         closers[0].join()
     assert blocks == [0]
 
@@ -54,7 +55,7 @@ def test_a_model_with_no_experts_stops_within_a_layer_too(device):
     with ds4run.Engine(model_path("llama"), device) as engine, before_each_block(engine, close):
         session = engine.session()
         with pytest.raises(ds4run.InputError, match="is closed"):
-            session.eval(PROMPT)
+            session.eval(LONG_PROMPT)
         closers[0].join()
     assert blocks == [0]
 

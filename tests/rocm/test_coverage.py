@@ -25,14 +25,14 @@ def run_pytest(*arguments):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        (["-k", "gfx1201 or gfx1100 and not rocwmma"], ["PASSED", "NOT NEEDED", "NOT NEEDED"]),
-        (["-k", "gfx1100 and not rocwmma"], ["PASSED"] * 3),
-        (["--targets=gfx1201,gfx1100"], ["PASSED"] * 3),
+        (["-k", "gfx1201 or gfx1100 and not rocwmma"], ["PASSED", *["NOT NEEDED"] * 3]),
+        (["-k", "gfx1100 and not rocwmma"], ["PASSED"] * 4),
+        (["--targets=gfx1201,gfx1100"], ["PASSED"] * 4),
     ],
     ids=["after a full target", "by itself", "when it is named"],
 )
 def test_another_object_repeats_a_kernel_only_on_request(options, expected):
-    """All three cases of this test execute the same kernel."""
+    """All four cases of this test execute the same kernel."""
     result = run_pytest("-v", "tests/kernels/test_dense.py::test_quantize", *options)
     assert result.returncode == pytest.ExitCode.OK
     assert re.findall(r"\[gfx1100-\d+\] (PASSED|NOT NEEDED)", result.stdout) == expected
