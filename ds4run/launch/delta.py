@@ -101,9 +101,8 @@ def gated_delta_rule(
         "leaves_state": places.deferral is not None,
     }
     if queue.traits.gpu and not places.is_prompt:
-        _launch_step(
-            queue, Launch(instance("delta_step", *variant), (heads, tokens), arguments), places
-        )
+        step = Launch(instance("delta_step", *variant), (heads, tokens), arguments)
+        _launch_step(queue, step, places)
         if tokens > 1:
             store_ring(queue, inputs, state.ring, places)
         return out
@@ -140,7 +139,8 @@ def _launch_step(queue: Queue, step: Launch, places: Places) -> None:
     """Its commit needs no result."""
 
     def commit(queue: Queue, kept: Places) -> None:
-        changed = {"places": kept.rows, "leaves_state": False, "out": None, "quantized": None}
+        changed: dict[str, Argument] = {"places": kept.rows, "leaves_state": False}
+        changed |= {"out": None, "quantized": None}
         queue.submit(step._replace(arguments={**step.arguments, **changed}))
 
     queue.submit(step)

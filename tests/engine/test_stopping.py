@@ -17,6 +17,7 @@ pytestmark = pytest.mark.once_per_back_end
 
 PROMPT = random_ids(300)
 LONG_PROMPT = random_ids(513)  # too long for a graph, which runs to its end
+ROOM_FOR_IT = {"context": 1024, "rope_scale": 2}
 
 
 def close_from_another_thread(session, closers):
@@ -31,7 +32,8 @@ def close_from_another_thread(session, closers):
 def test_close_from_another_thread_ends_a_prompt_within_a_layer(
     device, tiny_model, cache, owns_engine
 ):
-    session, closers, blocks = ds4run.Session(tiny_model, device, expert_cache=cache), [], []
+    session = ds4run.Session(tiny_model, device, expert_cache=cache, **ROOM_FOR_IT)
+    closers, blocks = [], []
     closed = session if owns_engine else session.engine.session()
 
     def close(block):
@@ -52,7 +54,8 @@ def test_a_model_with_no_experts_stops_within_a_layer_too(device):
         blocks.append(block)
         close_from_another_thread(session, closers)
 
-    with ds4run.Engine(model_path("llama"), device) as engine, before_each_block(engine, close):
+    engine = ds4run.Engine(model_path("llama"), device, **ROOM_FOR_IT)
+    with engine, before_each_block(engine, close):
         session = engine.session()
         with pytest.raises(ds4run.InputError, match="is closed"):
             session.eval(LONG_PROMPT)
