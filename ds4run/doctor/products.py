@@ -89,7 +89,7 @@ def _experts(weights: ExpertFormat, mode: Mode, trial: Trial) -> Arrays:
     results: Arrays = []
     _tune(trial, lone_tokens=2)
     counts = [_MANY_TOKENS] * len(tile_widths(weights))
-    for tokens in counts if mode is Mode.MATRIX else (2, 5, _MANY_TOKENS):
+    for tokens in counts if mode is Mode.MATRIX else (1, 2, 5, _MANY_TOKENS):
         ids = np.array([[2, 0] if token % 16 == 1 else [3, 2] for token in range(tokens)], np.int32)
         shares = trial.rng.uniform(0.2, 1, ids.shape).astype(np.float32)
         route, x = Route(trial.put(ids), trial.put(shares)), trial.activations(tokens, _DIM)
