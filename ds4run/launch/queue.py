@@ -102,7 +102,7 @@ class Queue:
     @contextmanager
     def _fusing(self, backend: Backend) -> Iterator[None]:
         """Only a recording can hold a launch back, since no result is read meanwhile."""
-        if not self.traits.takes_tails:
+        if not backend.arrivals:
             yield
             return
         stream = self.stream

@@ -23,7 +23,7 @@ def launches(rig):
     """The templates of the kernels that reach the GPU."""
     if not rig.queue.traits.gpu:
         pytest.skip("the CPU's launches cost nothing")
-    rig.queue.traits = rig.backend.traits = replace(rig.queue.traits, takes_tails=True)
+    rig.backend.traits = replace(rig.backend.traits, takes_tails=True)
     names, launch = [], rig.backend.launch
 
     def noted(kernel, *rest):
