@@ -121,7 +121,7 @@ def all_instances(gpu: bool, matrix_cores: bool = False) -> tuple[Instance, ...]
         found.append(instance("attend_wide", KV_LAYOUTS["f16"], MLA_DIM))
         found.append(instance("attend_wide", KV_LAYOUTS["f16"], MLA_DIM, EXTRAS))
         found += [instance("attend_latent_tiles", dim) for dim in LATENT_DIMS]
-        found.append(instance("merge_splits", MANY_SPLITS))
+        found += [instance("merge_splits", MANY_SPLITS), instance("widen_cache")]
         found += [instance("delta_solve"), instance("delta_carry")]
     for layout in KV_LAYOUTS.values():
         found += _attention_instances(layout, gpu, matrix_cores)

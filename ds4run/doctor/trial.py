@@ -64,6 +64,9 @@ class Trial(Arena):
         poison = np.full(prod(shape) * np.dtype(dtype).itemsize, 0xFF, np.uint8)
         return self.put(poison.view(dtype).reshape(shape))
 
+    def has_spare(self, *sizes: int) -> bool:
+        return True
+
     def put(self, values: NDArray[Any]) -> Array:
         array = Array.at(self.reserve(values.nbytes), values.shape, values.dtype)
         array.write(self.backend, values)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ds4run.backends.base import Grid
 from ds4run.backends.instances import (
     ATTEND_DIMS,
     EXTRAS,
@@ -19,7 +20,7 @@ from ds4run.backends.instances import (
 from ds4run.backends.tuning import CHOICES
 from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.gates import sigmoid_gate
-from ds4run.launch.kv_cache import KvCache
+from ds4run.launch.kv_cache import KvCache, widened_if_room
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.places import Places
 from ds4run.launch.queue import Queue
@@ -227,6 +228,9 @@ def attend(
     value_dim = cache.latent_rank or head_dim
     out = Activations(queue.scratch.take((tokens, heads * value_dim)))
     kernel, block_queries = _attention_kernel(queue, cache, places, sinks, selection)
+    takes_rope = tokens <= constant("MOST_FRESH_TOKENS") and _can_rotate(kernel, rope, cache)
+    if rope and not takes_rope:
+        queue.submit(rope)
     by_steps = kernel.template == "attend_step"
     finer = max(_STEP_KV_HEADS // kv_heads, 1) if by_steps and not cache.window else 1
     blocks = ceil_div(heads // kv_heads, block_queries or 1)
@@ -237,47 +241,51 @@ def attend(
         grid = (kv_heads, ceil_div(tokens * heads // kv_heads, block_queries))
     elif block_queries:
         grid = (kv_heads * stride, tokens * blocks)
-    elif cache.latent_rank:
-        grid = (tokens, ceil_div(heads * splits.count, BLOCK_WARPS))
     else:
-        at_once = constant("ATTEND_HEADS") // (2 if head_dim > WIDE_DIMS[0] else 1)
-        groups = ceil_div(heads // kv_heads, at_once)
-        grid = (tokens, splits.count * kv_heads * groups)
-    arguments: dict[str, Argument] = {
-        "queries": queries.expect(tokens, heads * head_dim),
-        **cache.arguments(tokens),
-        **places.paged(tokens),
-        "out": splits.parts,
-        "masses": splits.masses,
-        "tokens": tokens,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head_dim": head_dim,
-        "splits": splits.count,
-        "scale": scale,
-        "value_dim": value_dim,
-        "window": cache.window or _NO_WINDOW,
-        "sinks": None if sinks is None else sinks.expect(heads),
-        "selected": selection.blocks if selection else None,
-        "top_blocks": selection.blocks.shape[1] if selection else 0,
-        "ratio": selection.ratio if selection else 1,
-    }
-    takes_rope = tokens <= constant("MOST_FRESH_TOKENS") and _can_rotate(kernel, rope, cache)
-    if rope and not takes_rope:
-        queue.submit(rope)
-    if by_steps:
-        arguments = {
-            "attend": arguments,
-            "stride": stride,
-            "rope": rope.arguments if rope and takes_rope else None,
+        grid = _grid_of_floats(cache, tokens, heads, splits.count)
+    with queue.scratch.scope():
+        if kernel.template == "attend_tiles" and queue.traits.gpu:
+            cache, places = widened_if_room(queue, cache, places)
+            kernel, _ = _attention_kernel(queue, cache, places, sinks, selection)
+        arguments: dict[str, Argument] = {
+            "queries": queries.expect(tokens, heads * head_dim),
+            **cache.arguments(tokens),
+            **places.paged(tokens),
+            "out": splits.parts,
+            "masses": splits.masses,
+            "tokens": tokens,
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "head_dim": head_dim,
+            "splits": splits.count,
+            "scale": scale,
+            "value_dim": value_dim,
+            "window": cache.window or _NO_WINDOW,
+            "sinks": None if sinks is None else sinks.expect(heads),
+            "selected": selection.blocks if selection else None,
+            "top_blocks": selection.blocks.shape[1] if selection else 0,
+            "ratio": selection.ratio if selection else 1,
         }
-    queue.launch(kernel, grid, **arguments)
+        if by_steps:
+            arguments = {
+                "attend": arguments,
+                "stride": stride,
+                "rope": rope.arguments if rope and takes_rope else None,
+            }
+        queue.launch(kernel, grid, **arguments)
     quantizes = gates is None and not cache.latent_rank and not places.is_prompt
     quantized = out.room_to_quantize(queue) if quantizes else None
     splits.merge(quantized, places=places if by_steps else None, window=cache.window)
     if gates is not None:
         sigmoid_gate(queue, out, gates)
     return out
+
+
+def _grid_of_floats(cache: KvCache, tokens: int, heads: int, splits: int) -> Grid:
+    if cache.latent_rank:
+        return tokens, ceil_div(heads * splits, BLOCK_WARPS)
+    at_once = constant("ATTEND_HEADS") // (2 if cache.head_dim > WIDE_DIMS[0] else 1)
+    return tokens, splits * cache.kv_heads * ceil_div(heads // cache.kv_heads, at_once)
 
 
 def _can_rotate(kernel: Instance, rope: Launch | None, cache: KvCache) -> bool:

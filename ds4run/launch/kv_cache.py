@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
@@ -10,8 +11,13 @@ from ds4run.backends.instances import instance
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.places import PAGE_TOKENS, Parts, Places
 from ds4run.launch.queue import Queue
+from ds4run.launch.signatures import constant
 
 _LEAST_SLACK = 64  # more than any step's rows, and than most stop strings
+
+# By arithmetic, the copy then takes under a tenth of the tiles' time, and saves them a fifth.
+LEAST_WIDENING_TOKENS = 256
+_WIDENING_BLOCKS = 128  # for a KV head's keys. Four heads then fill an H100
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,38 @@ def room_for_pass(queue: Queue, cache: KvCache, places: Places) -> Iterator[KvCa
     copy(cache.window, back=False)
     yield replace(cache, keys=keys, values=values, in_scratch=True)
     copy(pages * PAGE_TOKENS, back=True)
+
+
+def widened_if_room(queue: Queue, cache: KvCache, places: Places) -> tuple[KvCache, Places]:
+    """A prompt's 8-bit cache as FP16, if the scratch has room. Tiles get the same bits from both.
+
+    Whoever chose that cache is short of memory, so none is planned for this. The experts' scratch
+    is usually enough, and idle during attention.
+    """
+    tokens, pages = len(places.rows), ceil_div(places.context, PAGE_TOKENS)
+    if cache.type == "f16" or cache.window or tokens < LEAST_WIDENING_TOKENS:
+        return cache, places
+    shape = (pages, *_page_shape(cache.kv_heads, cache.head_dim, "f16"))
+    if not queue.scratch.has_spare(2 * prod(shape), 2 * prod(shape), places.pages.nbytes):
+        return cache, places
+    keys, values = (queue.scratch.take(shape, np.float16) for _ in range(2))
+    table = queue.scratch.take(places.pages.shape, np.int64)
+    stride = min(ceil_div(places.context, constant("WIDENED_ROWS")), _WIDENING_BLOCKS)
+    queue.launch(
+        instance("widen_cache"),
+        (stride, 2 * cache.kv_heads),
+        key_cache=cache.keys,
+        value_cache=cache.values,
+        **places.paged(tokens),
+        wide_keys=keys,
+        wide_values=values,
+        wide_pages=table,
+        tokens=tokens,
+        kv_heads=cache.kv_heads,
+        head_dim=cache.head_dim,
+        stride=stride,
+    )
+    return replace(cache, keys=keys, values=values, type="f16"), replace(places, pages=table)
 
 
 def _page_shape(kv_heads: int, head_dim: int, kv_type: str) -> tuple[int, int, int]:

@@ -45,6 +45,11 @@ class Arena:
         self.size = max(self.size, end)
         return array
 
+    def has_spare(self, *sizes: int) -> bool:
+        """Whether arrays of these bytes fit in what was planned. Never while it is measured."""
+        needed = sum(round_up(nbytes, ALIGNMENT) for nbytes in sizes)
+        return bool(self.address) and self.used + needed <= self.size
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Arrays taken inside give their room back at the end."""

@@ -197,9 +197,11 @@ struct MlaHead {
     }
 };
 
+INLINE int window_start(int position, int window) { return greater(position + 1 - window, 0); }
+
 template <bool EXTRAS>
 INLINE int oldest_key(const AttendArgs& a, int position) {
-    return EXTRAS ? greater(position + 1 - a.window, 0) : 0;
+    return EXTRAS ? window_start(position, a.window) : 0;
 }
 
 // Numbers the keys of a token as if those that it has not selected were not there.
@@ -242,17 +244,28 @@ struct KeyRange {
     }
 };
 
-INLINE int keys_of_a_split(int keys, int splits, int granule) {
-    return ceil_div(ceil_div(keys, splits), granule) * granule;
-}
+// How the keys from `oldest` to before `end` are divided. Each split begins on a multiple of
+// `granule`, so that no run of so many keys crosses a page. Late splits may get none.
+struct KeySplits {
+    int oldest, end;
+    int start, each;
 
-// One split's share of the keys that the positions from `first` to `last` see. It begins on a
-// multiple of `granule`, so that no run of so many keys crosses a page. Late splits may get none.
+    INLINE_METHOD static KeySplits of(int oldest, int end, int splits, int granule) {
+        const int start = oldest / granule * granule;
+        return {oldest, end, start, ceil_div(ceil_div(end - start, splits), granule) * granule};
+    }
+
+    INLINE_METHOD int with_keys() const { return ceil_div(end - start, each); }
+
+    INLINE_METHOD KeyRange share(int split) const {
+        return {start + split * each, lesser(end, start + (split + 1) * each), oldest};
+    }
+};
+
+// One split's share of the keys that the positions from `first` to `last` see.
 template <bool EXTRAS>
 INLINE KeyRange split_keys(const AttendArgs& a, int first, int last, int split, int granule) {
-    const int oldest = oldest_key<EXTRAS>(a, first), start = oldest / granule * granule;
-    const int each = keys_of_a_split(last + 1 - start, a.splits, granule);
-    return {start + split * each, lesser(last + 1, start + (split + 1) * each), oldest};
+    return KeySplits::of(oldest_key<EXTRAS>(a, first), last + 1, a.splits, granule).share(split);
 }
 
 template <bool EXTRAS = false>

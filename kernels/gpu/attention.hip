@@ -286,9 +286,8 @@ INLINE bool waits_late(const MergeSplitsArgs&) { return true; }
 // How many of a token's splits were written. Those of other kernels may have a mass of NO_SCORE.
 INLINE int written_splits(const MergeSplitsArgs& a, int token) {
     if (!a.places) return a.splits;
-    const int end = a.places[token].position + 1;
-    const int keys = end - greater(end - a.window, 0) / STEP_KEYS * STEP_KEYS;
-    return ceil_div(keys, keys_of_a_split(keys, a.splits, STEP_KEYS));
+    const int position = a.places[token].position, oldest = window_start(position, a.window);
+    return KeySplits::of(oldest, position + 1, a.splits, STEP_KEYS).with_keys();
 }
 
 // Parts of a quad that are joined under one softmax.

@@ -138,10 +138,10 @@ struct RunningSoftmax {
     float highest[Tile::LANE_ROWS];
     float mass[Tile::LANE_ROWS];  // of this lane's columns only
 
-    // Of this lane's columns only.
+    // Turns a block's scores into weights, and fades what came before to the same base.
     template <int KEY_TILES>
-    INLINE_METHOD void highest_with(const Tile (&scores)[KEY_TILES],
-                                    float (&best)[Tile::LANE_ROWS]) const {
+    INLINE_METHOD void weigh(Tile (&scores)[KEY_TILES]) {
+        float best[Tile::LANE_ROWS];
         UNROLL for (int r = 0; r < Tile::LANE_ROWS; r++)
             best[r] = highest[r];
         UNROLL for (int i = 0; i < Tile::ELEMENTS; i++) {
@@ -149,19 +149,8 @@ struct RunningSoftmax {
             UNROLL for (int tile = 0; tile < KEY_TILES; tile++)
                 best[r] = max_f(best[r], scores[tile].at[i]);
         }
-    }
-
-    template <int KEY_TILES>
-    INLINE_METHOD void weigh(Tile (&scores)[KEY_TILES]) {
-        float best[Tile::LANE_ROWS];
-        highest_with(scores, best);
         across_row<Max>(best);
-        weigh(scores, best);
-    }
 
-    // Turns a block's scores into weights, and fades what came before to the same base.
-    template <int KEY_TILES>
-    INLINE_METHOD void weigh(Tile (&scores)[KEY_TILES], const float (&best)[Tile::LANE_ROWS]) {
         float fade[Tile::LANE_ROWS];
         UNROLL for (int r = 0; r < Tile::LANE_ROWS; r++) {
             fade[r] = exp_f(highest[r] - best[r]);

@@ -9,6 +9,7 @@ constexpr int FEW_SPLITS = 4;         // that each warp of `merge_splits` loads 
 constexpr int STEP_HEADS = 8;         // of one block of `attend_step`
 constexpr int STEP_KEYS = 64;         // that it takes at a time
 constexpr int MOST_FRESH_TOKENS = 8;  // for which it can do the work of `rope_store`
+constexpr int WIDENED_ROWS = 64;      // that a block of `widen_cache` takes at a time
 
 // Fields marked "extra" are read by the CPU, and by GPU instances that have this argument.
 constexpr bool WITH_EXTRAS = true;
@@ -99,6 +100,21 @@ struct CopyRingArgs {
     int long_pages;
     int rows;  // at most
     int back;  // 0 takes the rows before the span to the long ring; 1 brings its last rows back
+};
+
+// Decodes an 8-bit cache, up to the end of a span, into an FP16 one whose pages lie end to end.
+struct WidenCacheArgs {
+    const Half* key_cache;
+    const Half* value_cache;
+    const Place* places;
+    const i64* pages;
+    Half* wide_keys;  // [pages, kv_heads, PAGE_TOKENS, head_dim]
+    Half* wide_values;
+    i64* wide_pages;  // with the span's entries where `pages` has them
+    int tokens;
+    int kv_heads;
+    int head_dim;
+    int stride;
 };
 
 // Joins each query's two parts, and appends the key: a normalised latent, then a rotated part.

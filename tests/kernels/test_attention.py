@@ -2,6 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
+from ds4run.launch import kv_cache
 from ds4run.launch.attention import HeadNorms, Selection, attend, mla_store, rope_store
 from ds4run.launch.kv_cache import KvCache, room_for_pass
 from ds4run.launch.places import PAGE_TOKENS, Parts
@@ -297,7 +298,25 @@ def check_attention(
     in_tiles = tokens > 8 or rank or head_dim > 256
     uses_halves = rig.queue.traits.matrix_cores and not precise and in_tiles
     limit = 2 * cases.HALF_ERROR if uses_halves else cases.FLOAT_ERROR
-    assert relative_error(rig.get(out.values).reshape(expected.shape), expected) < limit
+    actual = rig.get(out.values).reshape(expected.shape)
+    assert relative_error(actual, expected) < limit
+    return actual
+
+
+@pytest.mark.parametrize("shape", [(256, 270, 2, 2, 40), (257, 0, 1, 1, 128)], ids=str)
+def test_a_prompt_widens_an_8_bit_cache_where_there_is_room(rig, monkeypatch, shape):
+    if not rig.queue.traits.matrix_cores:
+        pytest.skip("Only matrix cores need halves")
+    monkeypatch.setattr(kv_cache, "_WIDENING_BLOCKS", 3)
+    submit, launched, results = rig.queue.submit, [], []
+    monkeypatch.setattr(rig.queue, "submit", lambda each: launched.append(each) or submit(each))
+    for has_room in (False, True):
+        monkeypatch.setattr(rig.memory, "has_spare", lambda *sizes, answer=has_room: answer)
+        rig.rng = np.random.default_rng(1)
+        results.append(check_attention(rig, False, "q8_0", shape))
+    templates = [each.kernel.template for each in launched]
+    assert templates == ["attend_tiles", "widen_cache", "attend_tiles"]
+    np.testing.assert_array_equal(*results)
 
 
 def normalized(x, gain, epsilon):

@@ -9,4 +9,5 @@
 #include "gpu/attention_tiles.hip"
 #include "gpu/attention_wide.hip"
 #include "gpu/attention_step.hip"
+#include "gpu/widen_cache.hip"
 #endif
