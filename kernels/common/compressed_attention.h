@@ -84,26 +84,35 @@ struct CompressedBlock {
         return shifted(a.rows, compressed_row(a, place, place.position / a.ratio));
     }
 
-    // A softmax of the gates over the block's tokens, for one channel, weighs its values.
+    // A softmax of the gates over the block's tokens, for one channel, weighs its values. No load
+    // is under a branch, so that those of AT_ONCE tokens are in flight together.
     INLINE_METHOD float pool(const CompressArgs& a, int channel) const {
+        constexpr int AT_ONCE = 8;
         const int width = a.spans * a.head_dim, ring_size = a.ring_size;
         if (!a.value_ring) return a.values[i64(token) * width + channel];
         const History values = History::of(a.values, a.value_ring, place, token, ring_size, width);
-        const History gates = History::of(a.gates, a.gate_ring, place, token, ring_size, width);
+        const History gates =
+            a.gates ? History::of(a.gates, a.gate_ring, place, token, ring_size, width) : values;
+        const float* biases = a.gate_bias ? a.gate_bias : a.values;
+        const int count = a.spans * a.ratio, start = place.position + 1 - count;
         float highest = NO_SCORE, mass = 0.0f, sum = 0.0f;
-        for (int span = 0; span < a.spans; span++) {
-            const int start = place.position + 1 - (a.spans - span) * a.ratio;
-            if (start < 0) continue;
-            const int column = span * a.head_dim + channel;
-            _Pragma("unroll 4") for (int i = 0; i < a.ratio; i++) {
-                const float bias = a.gate_bias ? a.gate_bias[i * width + column] : 0.0f;
-                const float gate = a.gates ? gates.row(start + i)[column] + bias : 0.0f;
-                const float new_highest = max_f(highest, gate);
+        _Pragma("unroll 1") for (int first = greater(-start, 0); first < count; first += AT_ONCE) {
+            float own_values[AT_ONCE], own_gates[AT_ONCE], own_biases[AT_ONCE];
+            UNROLL for (int k = 0; k < AT_ONCE; k++) {
+                const int n = lesser(first + k, count - 1), span = n >> count_bits(a.ratio - 1);
+                const int column = span * a.head_dim + channel;
+                own_values[k] = values.row(start + n)[column];
+                own_gates[k] = gates.row(start + n)[column];
+                own_biases[k] = biases[a.gate_bias ? (n - span * a.ratio) * width + column : 0];
+            }
+            UNROLL for (int k = 0; k < AT_ONCE; k++) {
+                const float biased = own_gates[k] + (a.gate_bias ? own_biases[k] : 0.0f);
+                const float gate = a.gates ? biased : 0.0f, new_highest = max_f(highest, gate);
                 const float fade = exp_f(highest - new_highest);
-                const float weight = exp_f(gate - new_highest);
+                const float weight = first + k < count ? exp_f(gate - new_highest) : 0.0f;
                 highest = new_highest;
                 mass = mass * fade + weight;
-                sum = sum * fade + weight * values.row(start + i)[column];
+                sum = sum * fade + weight * own_values[k];
             }
         }
         return sum / mass;
