@@ -20,6 +20,7 @@ from ds4run.backends.choice import open_backend
 from ds4run.backends.formats import (
     FORMATS,
     dot_layouts,
+    down_rows,
     matrix_core_layout,
     row_bytes,
     tile_widths,
@@ -113,7 +114,7 @@ def products(rig, kind, dense_rows):
         lambda: moe.gate_up(queue, wide, table, pairs, token, gated.values, quantized=quantized),
     )
     yield by_dots(
-        instance("expert_down", kind, dots),
+        instance("expert_down", kind, dots, down_rows(kind, dots, is_lone=True)),
         TOP_K * ROWS * HIDDEN,
         lambda: moe.add_down(queue, tall, table, route, mid, summed, 1.0),
     )

@@ -90,6 +90,15 @@ def matvec_shapes(weights: Format, layout: str) -> tuple[tuple[int, int], ...]:
     return (1, 1), (2, 2), (4, 2), (8, 2)
 
 
+def down_rows(weights: ExpertFormat, layout: str, is_lone: bool) -> int:
+    """That a team of a GPU's `expert_down` takes at once. Two suit weights of few bits.
+
+    Several tokens have blocks enough to fill the card, so for them some more bits count as few.
+    """
+    bits = 8 * row_bytes(weights, 256) / 256
+    return 2 if 0 < bits < (5 if is_lone or layout != "Q8Row" else 7) else 1
+
+
 def tile_widths(weights: ExpertFormat) -> tuple[int, ...]:
     """The most tokens of each kind of block that matrix cores have for these weights."""
     return (WIDE_TILE,) if is_float(weights) else (NARROW_TILE, WIDE_TILE)
@@ -134,9 +143,12 @@ def _dense_kernels(weights: Format, gpu: bool, matrix_cores: bool) -> Iterator[K
 def _expert_kernels(weights: ExpertFormat, gpu: bool, matrix_cores: bool) -> Iterator[Kernel]:
     for layout in dot_layouts(weights):
         yield from (("expert_matvec", weights, layout, matrices) for matrices in (1, 2))
-        yield ("expert_down", weights, layout)
         if gpu:
+            team_rows = {down_rows(weights, layout, is_lone) for is_lone in (True, False)}
+            yield from (("expert_down", weights, layout, rows) for rows in sorted(team_rows))
             yield from (("grouped_matvec", weights, layout, matrices) for matrices in (1, 2))
+        else:
+            yield ("expert_down", weights, layout)
     for matrices in (1, 2):
         if matrix_cores:
             for width in tile_widths(weights):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ds4run.backends.formats import NARROW_TILE, ExpertFormat, row_bytes, tile_widths
+from ds4run.backends.formats import NARROW_TILE, ExpertFormat, down_rows, tile_widths
 from ds4run.backends.instances import instance
 from ds4run.launch.activations import (
     BLOCK_QUAD_COLUMNS,
@@ -18,7 +18,6 @@ from ds4run.launch.projection import Projection as Projection
 from ds4run.launch.projection import expert_lanes, takes_pairs_alone
 from ds4run.launch.queue import Queue
 from ds4run.launch.routing import Route, SortedPairs, sort_pairs
-from ds4run.launch.signatures import constant
 
 
 @dataclass(frozen=True)
@@ -142,12 +141,10 @@ def add_down(
             add_sum(queue, route, products, residual, scale, table)
         return
     lanes = expert_lanes(queue, shape.down, route.top_k * shape.dim, shape.hidden)
-    bits = 8 * row_bytes(shape.down, shape.hidden) / shape.hidden
-    most_bits = constant("SHARED_ROW_BITS" if tokens > 1 and layout == "Q8Row" else "TWO_ROW_BITS")
-    team_rows = 2 if 0 < bits < most_bits else 1
+    team_rows = down_rows(shape.down, layout, is_lone=tokens == 1)
     block_rows = team_rows * max(1, BLOCK_THREADS // lanes // route.top_k)
     queue.launch(
-        instance("expert_down", shape.down, layout),
+        instance("expert_down", shape.down, layout, *[team_rows] * queue.traits.gpu),
         (ceil_div(shape.dim, block_rows), tokens),
         table=table.expect(shape.count, 3),
         ids=route.ids,

@@ -10,7 +10,7 @@ from math import prod
 import numpy as np
 
 from ds4run.backends.base import Grid, Stream
-from ds4run.backends.formats import FORMATS, dot_layouts, is_float
+from ds4run.backends.formats import FORMATS, Format, dot_layouts, down_rows, is_float
 from ds4run.backends.instances import Instance, instance
 from ds4run.launch.memory import Array
 from ds4run.launch.signatures import Argument, Launch
@@ -18,12 +18,15 @@ from ds4run.launch.signatures import Argument, Launch
 _MOST_BLOCKS = 1024  # each of which counts itself in
 _MOST_COLUMNS = 4096  # of a norm. A wider one is quicker on several blocks
 
+
+def _heads(weights: Format) -> tuple[Instance, Instance]:
+    layout = dot_layouts(weights)[0]
+    down = instance("expert_down", weights, layout, down_rows(weights, layout, is_lone=True))
+    return instance("matvec", weights, layout, 1, 1), down
+
+
 # The kernels that can have a tail, and whether that may be a router.
-_HEADS = {
-    instance(template, weights, dot_layouts(weights)[0], *shape): is_float(weights)
-    for template, shape in (("matvec", (1, 1)), ("expert_down", ()))
-    for weights in FORMATS
-}
+_HEADS = {kernel: is_float(weights) for weights in FORMATS for kernel in _heads(weights)}
 
 
 class WithTails(Stream):

@@ -128,9 +128,10 @@ INLINE void prefetch_weights(const ExpertMatvecArgs& a) {
 
 INLINE bool waits_late(const ExpertDownArgs&) { return true; }
 
-// A team takes ROWS rows of one expert, which share the loads of its inputs.
+// Grid: groups of `block_rows` rows x tokens. A team takes ROWS rows of one expert, which share the
+// loads of its inputs.
 template <class F, class Row, int ROWS>
-INLINE void sum_experts(const ExpertDownArgs& a) {
+INLINE void expert_down(const ExpertDownArgs& a) {
     SHARED float products[MAX_TOP_K * ROWS], shares[MAX_TOP_K];  // [top_k, block_rows], [top_k]
     const Team team = {a.lanes};
     const int first_row = block_x() * a.block_rows, own_row = first_row + thread_index();
@@ -171,17 +172,6 @@ INLINE void sum_experts(const ExpertDownArgs& a) {
             sum = fma_f(shares[pair], products[pair * a.block_rows + thread_index()], sum);
         }
         a.out[at] = fma_f(a.scale, sum, old);
-    }
-}
-
-// Grid: groups of `block_rows` rows x tokens.
-template <class F, class Row>
-INLINE void expert_down(const ExpertDownArgs& a) {
-    constexpr int BITS = 8 * sizeof(typename F::Block) / F::BLOCK_VALUES;
-    if (BITS < TWO_ROW_BITS || (BITS < SHARED_ROW_BITS && Row::QUANTIZED && a.tokens > 1)) {
-        sum_experts<F, Row, 2>(a);
-    } else {
-        sum_experts<F, Row, 1>(a);
     }
     run_tail<F, Row>(a.tail);
 }

@@ -7,11 +7,6 @@ constexpr int MAX_COLUMNS = 32768;
 constexpr int MAX_CUTS = 7;     // between the matrices of one product
 constexpr int GROUP_PAIRS = 8;  // GPU: the most pairs for which dot products decode an expert once
 
-// GPU: with fewer bits to a weight, a team of `expert_down` takes two rows. The second is for
-// several tokens in 8 bits, which have blocks enough to fill the card all the same.
-constexpr int TWO_ROW_BITS = 5;
-constexpr int SHARED_ROW_BITS = 7;
-
 // An expert table has one row of three addresses for each expert. A row of zeros means that the
 // expert is not part of this launch, and kernels leave its pairs untouched.
 constexpr int GATE = 0;
