@@ -21,6 +21,10 @@ BLOCK_THREADS = 256
 
 _BUSY_LANES = 1 << 16  # two blocks for each of an H100's multiprocessors, and six for Strix Halo's
 
+# What the blocks that an H100 holds at once may prefetch between them. Its L2 cache has two halves
+# of 25 MB. V4 Flash's two output projections, of 36 MB each, are 5 us slower with it on an H200.
+_RESIDENT_BLOCKS, _PREFETCHED_BYTES = 4 * 132, 20 << 20
+
 # Tokens times weights, from which a step's tiles repay their three launches on an H200.
 _STEP_TILE_PRODUCTS = 3 << 26
 
@@ -63,10 +67,15 @@ def _dense_lanes(queue: Queue, weights: Matrix) -> int:
     pieces, least = _pieces(weights.format, weights.columns), queue.traits.tuning.lane_pieces
     widest = min(BLOCK_THREADS, pieces // max(least // 2, 1))
     while 32 <= lanes <= widest // 2 and (
-        weights.rows * lanes < _BUSY_LANES or weights.columns // 32 > 4 * least * lanes
+        weights.rows * lanes < _BUSY_LANES or pieces > 4 * least * lanes
     ):
         lanes *= 2
     return lanes
+
+
+def may_prefetch(blocks: int, block_bytes: int) -> bool:
+    """Whether a launch's blocks are to ask for their weights while the one before it runs."""
+    return min(blocks, _RESIDENT_BLOCKS) * block_bytes <= _PREFETCHED_BYTES
 
 
 def zeros(queue: Queue, rows: int, columns: int, out: Array | None = None) -> Array:
@@ -75,14 +84,19 @@ def zeros(queue: Queue, rows: int, columns: int, out: Array | None = None) -> Ar
     return out
 
 
-def dequantize(queue: Queue, matrix: Matrix, scale: float = 1.0) -> Array:
-    out = queue.scratch.take((matrix.rows, matrix.columns))
+def dequantize(
+    queue: Queue, matrix: Matrix, scale: float = 1.0, chosen: Array | None = None
+) -> Array:
+    """All rows, or those that are `chosen` on the device."""
+    rows = matrix.rows if chosen is None else len(chosen)
+    out = queue.scratch.take((rows, matrix.columns))
     queue.launch(
         instance("dequantize", matrix.format),
-        (matrix.rows, 1),
+        (rows, 1),
         blocks=matrix.blocks,
+        chosen=chosen,
         out=out,
-        rows=matrix.rows,
+        rows=rows,
         columns=matrix.columns,
         scale=scale * matrix.scale,
     )
@@ -193,9 +207,10 @@ def matvec(
     shapes = matvec_shapes(weights.format, layout)
     shape = team_shape or _team_shape(shapes, x.rows, weights.rows * lanes)
     token_groups, block_rows = ceil_div(x.rows, shape[0]), BLOCK_THREADS // lanes * shape[1]
+    blocks, row_bytes = ceil_div(weights.rows, block_rows), weights.blocks.shape[1]
     queue.launch(
         instance("matvec", weights.format, layout, *shape * queue.traits.gpu),
-        (ceil_div(weights.rows, block_rows) * token_groups, 1),
+        (blocks * token_groups, 1),
         weights=weights.blocks,
         x=x.in_layout(queue, layout),
         residual=out if accumulate else None,
@@ -203,7 +218,7 @@ def matvec(
         tokens=x.rows,
         rows=weights.rows,
         columns=weights.columns,
-        row_bytes=weights.blocks.shape[1],
+        row_bytes=row_bytes if may_prefetch(blocks, block_rows * row_bytes) else 0,
         lanes=lanes,
         block_rows=block_rows,
         token_groups=token_groups,

@@ -8,7 +8,7 @@ from ds4run.backends.formats import ExpertFormat, row_bytes
 from ds4run.backends.instances import instance
 from ds4run.launch import tiles
 from ds4run.launch.activations import Activations, dot_layout, tile_layout
-from ds4run.launch.dense import BLOCK_THREADS, team_lanes
+from ds4run.launch.dense import BLOCK_THREADS, may_prefetch, team_lanes
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.routing import SortedPairs
@@ -24,9 +24,6 @@ _LEADERS_AT_ONCE = 256
 _GROUPED_BLOCKS = 3 * 132  # for each that fits on a multiprocessor
 
 _RUN = 16  # values that are quantized together, and so must be the results of one block
-
-# Blocks prefetch their rows if a launch reads no more than this, which an H100's L2 cache holds.
-_PREFETCHED_BYTES = 48 << 20
 
 Copies = Mapping[str, Field]
 """The arguments of `gather`, for a GPU launch that copies experts while it computes with others."""
@@ -178,7 +175,7 @@ class Projection:
         block_rows, matrices = max(BLOCK_THREADS // lanes, _RUN), product.matrices
         width = ceil_div(product.rows, block_rows)
         each = row_bytes(product.weights, product.x.columns)
-        fits = self.ids.shape[1] * matrices * product.rows * each <= _PREFETCHED_BYTES
+        fits = may_prefetch(self.ids.shape[1] * width, matrices * block_rows * each)
         self.queue.launch(
             instance("expert_matvec", product.weights, layout, matrices),
             (width, self.ids.size + bool(copies)),

@@ -91,7 +91,7 @@ struct MatvecArgs {
     int tokens;
     int rows;
     int columns;
-    int row_bytes;
+    int row_bytes;       // GPU: for the prefetch of its rows, or 0 for none
     int lanes;           // GPU: the lanes that share one row
     int block_rows;      // GPU: the rows of one block
     int token_groups;    // GPU: the blocks that share those rows
