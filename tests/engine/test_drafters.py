@@ -133,6 +133,14 @@ def test_a_drafter_that_has_come_to_pay_is_taken_up_again():
     assert device.gain(speculation) > 1.5
 
 
+def test_drafts_grow_again_after_bad_luck_with_their_later_tokens():
+    device = Device(row_cost=0.2)
+    drafter = Guessing(device, acceptance=0.9, pass_cost=0.12)
+    for _ in range(30):
+        drafter._later.learn(False)
+    assert device.gain(device.speculation(drafter)) > 1.55  # one token a step gives 1.44
+
+
 def test_planning_waits_for_the_launch_while_no_draft_pays(monkeypatch):
     device, drafter, asked = Device(row_cost=0.2), LookupDrafter(), []
     speculation, expect = device.speculation(drafter), drafter.expect

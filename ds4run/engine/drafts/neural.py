@@ -13,6 +13,7 @@ from ds4run.engine.sampling import Sampler
 _FIRST_CHANCE = 0.75  # until measured
 _GRADES = 5  # of confidence
 _FIRST_WEIGHT, _LEAST_WEIGHT, _TRIED, _MEMORY = 4, 12, 64, 128  # in tokens
+_APPROACH = 16  # in drafts
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class _Rate:
     def age(self) -> None:
         """While it learns nothing, so that the few trials count for more."""
         self.weight = max(self.weight - 1, min(self.weight, _LEAST_WEIGHT))
+
+    def approach(self, other: "_Rate") -> None:
+        """The same, for a rate that is probably near another. Bad luck is then tried again."""
+        self.age()
+        self.value += (other.value - self.value) / _APPROACH
 
 
 class NeuralDrafter(ABC):
@@ -121,6 +127,8 @@ class NeuralDrafter(ABC):
         start, guesses = self._latest.pop(request.reply, (0, []))
         if not guesses:
             self._first.age()
+        elif len(guesses) == 1:
+            self._later.approach(self._first)
         outcomes = request.history[start : start + len(guesses)]
         for ahead, (guess, token) in enumerate(zip(guesses, outcomes, strict=False)):
             for rate in (self._later if ahead else self._first), self._graded[guess.grade]:
