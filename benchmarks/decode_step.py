@@ -55,7 +55,7 @@ def repeat_last_step(stage, samples):
         stage.queue.scratch.used = graph.scratch
         logits = stage._passes.head(graph.result)
         if samples:
-            draw(stage.queue, logits, 1.25, Cuts(40, 0.95, 0.05), 0.5)
+            draw(stage.queue, logits, 1.25, Cuts(40, 0.95, 0.05), [0.5])
     stage.backend.synchronize()
     return (time.perf_counter() - started) / REPLAYS
 

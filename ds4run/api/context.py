@@ -93,7 +93,7 @@ class Context:
             return
         job = self.prompt_job(turn)
         while True:
-            job.chooses_ahead = turn.is_free
+            job.goes_on = turn.may_go_on if turn.is_free else None
             if cancellation:
                 cancellation.watch(job)
             finished = self._await(job)

@@ -123,6 +123,11 @@ class Turn:
         """Whether `allowed` and `instead_of` will never rule out a token."""
         return not (self._guide or self._guard) and self._reasoning_limit >= self.limit
 
+    def may_go_on(self, history: Sequence[int]) -> bool:
+        """After the prompt and these tokens of the reply, unless a stop string has ended it."""
+        is_short = len(history) - len(self.ids) < self.limit
+        return is_short and history[-1] not in self._tokenizer.end_ids
+
     def allowed(self) -> NDArray[np.bool_] | None:
         """Which tokens may come next, unless all may."""
         allowed = self._guide.allowed() if self._guide else None

@@ -15,6 +15,7 @@ from ds4run.errors import ModelError
 from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.dense import Matrix, dequantize, linear
 from ds4run.launch.hyper_connections import spread
+from ds4run.launch.logits import Likeliest
 from ds4run.launch.memory import Array
 from ds4run.launch.places import Parts
 from ds4run.launch.queue import Queue
@@ -24,11 +25,16 @@ HostInputs = dict[str, NDArray[Any]]
 
 @dataclass(frozen=True)
 class DraftOutput:
-    logits: Array
-    states: Array  # from which they were made
+    """What a pass of the draft layers leaves, until the next pass."""
 
-    def row(self, index: int) -> "DraftOutput":
-        return DraftOutput(self.logits.rows(index, index + 1), self.states.rows(index, index + 1))
+    logits: Array
+    likeliest: Likeliest
+
+    @staticmethod
+    def of(queue: Queue, logits: Array) -> "DraftOutput":
+        likeliest = Likeliest.take(queue.scratch, len(logits))
+        likeliest.find(queue, logits, range(len(logits)))
+        return DraftOutput(logits, likeliest)
 
 
 class DraftLayers(ABC):
@@ -39,7 +45,6 @@ class DraftLayers(ABC):
     masks: tuple[int, ...] = ()  # tokens after the last known one, each of which drafts one more
     longest = FEW_TOKENS - 1  # of a draft
     stands_still = False  # whether every row stands at the model's last, with the next one's RoPE
-    is_conditioned = False  # whether a row's logits need `condition`
 
     @abstractmethod
     def place_caches(self, page: Parts, state: Parts) -> Sequence[Any]: ...
@@ -56,11 +61,7 @@ class DraftLayers(ABC):
         """A pass of their own. What it stores, the model's next pass overwrites."""
 
     @abstractmethod
-    def head(self, queue: Queue, x: Array) -> DraftOutput: ...
-
-    def condition(self, queue: Queue, row: DraftOutput, previous: int) -> Array | None:
-        """Adjusts a row for the token before it. It may give the log-odds of being accepted."""
-        return None
+    def head(self, x: Array, step: Step) -> DraftOutput: ...
 
 
 class MtpBlock(Protocol):

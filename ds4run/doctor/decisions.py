@@ -87,7 +87,7 @@ def _listed(trial: Trial, fetches: Array) -> NDArray[np.int32]:
 
 
 def _sample(trial: Trial) -> Arrays:
-    logits = trial.put(3 * trial.normal(40_003))
+    logits = trial.put(3 * trial.normal(2, 40_003))
     table = np.empty(300, TOKEN_PENALTY)
     table["id"] = trial.rng.permutation(logits.size)[: len(table)]
     table["bias"], table["deduction"] = trial.normal(2, len(table))
@@ -95,9 +95,11 @@ def _sample(trial: Trial) -> Arrays:
     penalties = trial.take(table.shape, table.dtype)
     trial.backend.send(penalties.address, table)
     penalize(trial.queue, logits, penalties)
-    leaders = read_leaders(trial.backend, summarize(trial.queue, logits, 1.25), 1.25)
-    draws = [draw(trial.queue, logits, 0.5, Cuts(40, 0.9, 0.05), each) for each in (0.3, 0.8)]
-    return [*trial.read(logits, *draws), leaders.ids, leaders.logits, np.array([leaders.mass])]
+    leaders = read_leaders(trial.backend, summarize(trial.queue, logits.rows(0, 1), 1.25), 1.25)
+    shares = trial.take((2,))
+    tokens = draw(trial.queue, logits, 0.5, Cuts(40, 0.9, 0.05), (0.3, 0.8), best_shares=shares)
+    found = trial.read(logits, tokens, shares)
+    return [*found, leaders.ids, leaders.logits, np.array([leaders.mass])]
 
 
 def _marks(trial: Trial) -> Arrays:
@@ -105,7 +107,7 @@ def _marks(trial: Trial) -> Arrays:
     profile = trial.queue.profile = Profile(trial.backend)
     trial.queue.mark(None)
     for _ in range(2):
-        trial.read(summarize(trial.queue, trial.put(trial.normal(1000)), 1.0))
+        trial.read(summarize(trial.queue, trial.put(trial.normal(1, 1000)), 1.0))
         trial.queue.mark("stage")
     return [np.array([[seconds > 0, calls] for seconds, calls in profile.read().values()])]
 

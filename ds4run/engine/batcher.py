@@ -37,7 +37,8 @@ class Job:
     all_logits: bool = False
     sampler: Sampler | None = None  # with one the result is a token, and not logits
     follow: Callable[[Choice], bool] | None = None  # takes each token; True asks for another
-    chooses_ahead: bool = False  # whether its sampler needs no word from the token's reader
+    # If its sampler needs no word from the tokens' reader: whether that may want more after these.
+    goes_on: Callable[[Sequence[int]], bool] | None = None
     watched: bool = True  # whether someone waits for each token, so that long pauses matter
     rank: int = field(default_factory=next_rank)  # the lower has the first claim on memory
     cancelled: bool = False  # any thread may set it
@@ -157,6 +158,14 @@ class Batcher:
         if self._speculation and self._speculation.have_ended():
             self._stage.end_drafts()
 
+    def draft_early(self, job: Job) -> None:
+        """Uses the time that a reader takes over a finished job, if nothing else needs it."""
+        sampler, sequence = job.sampler, job.sequence
+        if self._tasks or not (self._speculation and sampler and job.goes_on):
+            return
+        if sequence.slot is not None and job.goes_on(sampler.history):
+            self._speculation.draft_early(sampler, sequence.slot, sequence.writable)
+
     def land(self) -> None:
         """Waits until no pass is under way. On one device, none outlasts a `step`."""
 
@@ -195,10 +204,12 @@ class Batcher:
         A choice that fails is left to the job that asks for it.
         """
         further: list[Choice] = []
-        if not (self._speculation and job.sampler and job.chooses_ahead):
+        if not (self._speculation and job.sampler and job.goes_on):
             return further
         with suppress(Retry, DeviceError):
             for row in self._speculation.kept_rows(job.sampler):
+                if not job.goes_on(job.sampler.history):
+                    break
                 if not isinstance(choice := self._sample_kept(job, row), Choice):
                     break
                 further.append(choice)

@@ -12,14 +12,15 @@ from numpy.typing import NDArray
 from ds4run.backends.base import Backend
 from ds4run.backends.tuning import Tuning
 from ds4run.engine.drafts.pending import PendingRows
+from ds4run.engine.draws import Logits
 from ds4run.engine.graphs import Graph, Graphs
 from ds4run.engine.inputs import InputWriter
 from ds4run.engine.memory_plan import MemoryPlan, with_experts
 from ds4run.engine.meter import Meter
 from ds4run.engine.outputs import collect_outputs
-from ds4run.engine.passes import Drafted, Passes, Shape, trial_row
+from ds4run.engine.passes import Passes, Shape, trial_row
 from ds4run.engine.plan import Blueprint
-from ds4run.engine.sampling import Choice, Chooser, KeptRow, Logits
+from ds4run.engine.sampling import Choice, Chooser, KeptRow
 from ds4run.engine.stage import STEP_ROWS, Cancelled, Hidden, Output, Retry, Span
 from ds4run.engine.state.fingerprint import coarse_fingerprint
 from ds4run.engine.state.storage import DeviceStorage, Lender
@@ -130,7 +131,11 @@ class DeviceStage:
             poll()
 
         shape = self._shape(spans)
+        self._commit()
         self._prepare()
+        if self._unchecked and self.experts.is_replayable:
+            with self._meter.uncounted(), self._first_page_and_state_kept():
+                self._check_graphs()
         with self._guarded():
             graph = self._begin(spans, shape, self.graphs.get, handed)
             x = self._replay(graph) if graph else self._eager(spans).forward(shape, between_blocks)
@@ -156,19 +161,19 @@ class DeviceStage:
 
         return Queued(collect, hand_on)
 
-    def run_draft(self, spans: Sequence[Span], read: Callable[[Drafted], _Result]) -> _Result:
-        """Runs the draft layers. `read` has to wait for the device, as any read of it does."""
+    def run_draft(self, spans: Sequence[Span]) -> list[tuple[int, float] | None]:
+        """The draft layers' `Likeliest` of each row. Rows that are pending stay so."""
         rows, phase = sum(len(span.ids) for span in spans), "draft" if self.queue.profile else ""
         shape = Shape(rows, False, phase, is_draft=True)
         self._prepare()
         with self._guarded():
             graph = self._begin(spans, shape, self.graphs.get_draft)
-            drafted = self._replay(graph) if graph else self._eager(spans).draft(shape)
+            output = self._replay(graph) if graph else self._eager(spans).draft(shape)
             self.backend.join()
-            result = read(drafted)
+            likeliest = output.likeliest.read(self.backend)
             self.experts.confirm()
             self._meter.end_draft()
-        return result
+        return likeliest
 
     def can_accept(self, slot: int) -> bool:
         return not self._defers or slot in self._pending
@@ -298,15 +303,11 @@ class DeviceStage:
 
     def _prepare(self) -> None:
         """Does what is no part of a pass's own time."""
-        self._commit()
         self._recover()
         with self._guarded():
             self.storage.give_back()
             if self.experts.between_passes(self.queue):
                 self.graphs.forget()
-        if self._unchecked and self.experts.is_replayable:
-            with self._meter.uncounted(), self._first_page_and_state_kept():
-                self._check_graphs()
 
     def _recover(self) -> None:
         self.queue.scratch.used = 0

@@ -9,9 +9,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from ds4run.arch.decoder import DraftOutput
 from ds4run.backends.base import Backend, Replay
 from ds4run.engine.graph_probe import INPUT_BYTES, probe
-from ds4run.engine.passes import Drafted, Passes, Shape
+from ds4run.engine.passes import Passes, Shape
 from ds4run.errors import DeviceError
 from ds4run.launch.memory import Array
 
@@ -40,7 +41,7 @@ class Graphs:
         """Records it on first use, in empty scratch. None where graphs do not work."""
         return self._get(self._passes.forward, shape)
 
-    def get_draft(self, shape: Shape) -> Graph[Drafted] | None:
+    def get_draft(self, shape: Shape) -> Graph[DraftOutput] | None:
         return self._get(self._passes.draft, shape)
 
     def get_commit(self, rows: int) -> Graph[None] | None:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4run.backends.base import Backend
+from ds4run.engine.draws import Logits
 from ds4run.engine.passes import HEAD_ROWS, Passes
-from ds4run.engine.sampling import Chooser, KeptRow, Logits, sample_rows
+from ds4run.engine.sampling import Chooser, KeptRow, sample_rows
 from ds4run.engine.stage import Output, Span
 from ds4run.launch.activations import FEW_TOKENS
 from ds4run.launch.memory import Array

@@ -14,7 +14,6 @@ from ds4run.engine.state.storage import StoragePlan
 from ds4run.experts.layer import RoutedExperts
 from ds4run.experts.store import ExpertStore
 from ds4run.launch.activations import FEW_TOKENS
-from ds4run.launch.logits import summarize_rows
 from ds4run.launch.memory import Arena, Array
 from ds4run.launch.places import Deferral, Places
 from ds4run.launch.queue import Queue
@@ -33,14 +32,6 @@ class Shape(NamedTuple):
     phase: str = ""  # under which a profile counts it
     defers: bool = False  # whether it leaves the rolling states to `Passes.commit`
     is_draft: bool = False  # whether it runs the draft layers, and not the model
-
-
-@dataclass(frozen=True)
-class Drafted:
-    """What a pass of the draft layers leaves, until the next pass."""
-
-    output: DraftOutput
-    summaries: Array | None  # of its rows, unless they have yet to be conditioned
 
 
 class Tables:
@@ -87,14 +78,14 @@ class Passes:
             self.deferrals[shape.rows] = step.places.deferral
         return x
 
-    def draft(self, shape: Shape) -> Drafted:
+    def draft(self, shape: Shape) -> DraftOutput:
         """With the head, since these layers end before Python could have launched it."""
         layers, queue = self.model.draft, self.queue
         assert layers
-        output = layers.head(queue, layers.run(self._begin(shape)))
-        summaries = None if layers.is_conditioned else summarize_rows(queue, output.logits)
+        step = self._begin(shape)
+        output = layers.head(layers.run(step), step)
         queue.mark("head")
-        return Drafted(output, summaries)
+        return output
 
     def handed_row(self) -> Hidden:
         """Zeros, in the shapes that any stage hands on for one token. It is for a rehearsal."""

@@ -10,13 +10,13 @@ from ds4run.arch.weights import Weights
 from ds4run.backends import host
 from ds4run.backends.base import Backend, Traits
 from ds4run.backends.instances import Instance
+from ds4run.engine.draws import sampling_scratch
 from ds4run.engine.expert_memory import ExpertMemory, asked_bytes, divide_experts, is_in_memory
 from ds4run.engine.graph_probe import probe_bytes
 from ds4run.engine.inputs import Inputs
 from ds4run.engine.memory_plan import MemoryPlan, with_experts
 from ds4run.engine.options import Options
 from ds4run.engine.passes import HEAD_ROWS, Passes, Shape, Tables
-from ds4run.engine.sampling import sampling_scratch
 from ds4run.engine.share import Share
 from ds4run.engine.stage import STEP_ROWS, Limits
 from ds4run.engine.state.checkpoints import planned_checkpoints
@@ -335,10 +335,9 @@ def _rehearse(passes: Passes, batch_size: int, defers: bool) -> None:
                 x = scratch.take(x.shape)  # the wanted rows, side by side
             for rows in (1, FEW_TOKENS, STEP_ROWS, HEAD_ROWS):
                 with scratch.scope():
-                    sampling_scratch(passes.queue, passes.head(x.rows(0, min(rows, len(x)))))
-    if draft := passes.model.draft:
-        for rows in (1, FEW_TOKENS, STEP_ROWS):
-            with scratch.scope():
-                output = passes.draft(Shape(rows, is_prompt=False, is_draft=True)).output
-                draft.condition(passes.queue, output.row(0), 0)
-                sampling_scratch(passes.queue, output.logits)
+                    logits = passes.head(x.rows(0, min(rows, len(x))))
+                    if rows <= (1 if shape.is_prompt else STEP_ROWS):
+                        sampling_scratch(passes.queue, logits)
+    for rows in (1, FEW_TOKENS, STEP_ROWS) if passes.model.draft else ():
+        with scratch.scope():
+            passes.draft(Shape(rows, is_prompt=False, is_draft=True))

@@ -5,24 +5,21 @@ import re
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.random import default_rng
 from numpy.typing import NDArray
 
-from ds4run.backends.base import Backend
 from ds4run.checks import integer, number
+from ds4run.engine.draws import Draw, Logits, Row, queue_draws
 from ds4run.engine.penalties import Penalties
 from ds4run.errors import InputError, ModelError
 from ds4run.launch import logits as on_device
-from ds4run.launch.memory import Array
-from ds4run.launch.queue import Queue
 
 MAX_LOGPROBS = 100
 
 _GREEDY_BELOW = 1e-6
-_BEST = on_device.Cuts(top_k=1)
 
 
 @dataclass(frozen=True)
@@ -83,67 +80,6 @@ class Choice:
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass(frozen=True)
-class Draw:
-    """The device's part of a choice, as plain data."""
-
-    penalties: NDArray[Any]  # of TOKEN_PENALTY
-    sharpness: float
-    cuts: on_device.Cuts
-    chance: float
-
-    def is_same(self, other: "Draw") -> bool:
-        return (self.sharpness, self.cuts, self.chance) == (
-            other.sharpness,
-            other.cuts,
-            other.chance,
-        ) and self.penalties.tobytes() == other.penalties.tobytes()
-
-
-class Row(Protocol):
-    """One row of logits, wherever it is."""
-
-    def read(self, penalties: NDArray[Any] | None = None) -> NDArray[np.float32]: ...
-
-    def leaders(self) -> on_device.Leaders: ...
-
-
-@dataclass(frozen=True)
-class Logits:
-    """A `Row` on a device of this process."""
-
-    backend: Backend
-    queue: Queue
-    values: Array
-
-    def draw(self, draw: Draw, token: Array) -> None:
-        """Queues it."""
-        with self.queue.scratch.scope():
-            changed = self._penalized(draw.penalties)
-            on_device.draw(self.queue, changed, draw.sharpness, draw.cuts, draw.chance, token)
-
-    def read(self, penalties: NDArray[Any] | None = None) -> NDArray[np.float32]:
-        with self.queue.scratch.scope():
-            values = self.values if penalties is None else self._penalized(penalties)
-            return values.read(self.backend).ravel()
-
-    def leaders(self) -> on_device.Leaders:
-        with self.queue.scratch.scope():
-            summary = on_device.summarize(self.queue, self.values, 1.0)
-            self.queue.mark("sampling")
-            return on_device.read_leaders(self.backend, summary, 1.0)
-
-    def _penalized(self, table: NDArray[Any]) -> Array:
-        scratch, values = self.queue.scratch, self.values
-        if not len(table):
-            return values
-        changed, penalties = scratch.take(values.shape), scratch.take(table.shape, table.dtype)
-        self.backend.send(penalties.address, table)
-        self.backend.copy(changed.address, values.address, values.nbytes)
-        on_device.penalize(self.queue, changed, penalties)
-        return changed
-
-
 class Chooser(Protocol):
     """A `Sampler`, or what stands in for one on another machine."""
 
@@ -154,14 +90,6 @@ class Chooser(Protocol):
     def choose(self, logits: Logits, token: int) -> Choice: ...
 
     def accept(self, token: int) -> None: ...
-
-
-def sampling_scratch(queue: Queue, logits: Array) -> None:
-    """Takes as much scratch as choosing a token for each of these rows can."""
-    tokens, row = queue.scratch.take((len(logits),), np.int32), logits.rows(0, 1)
-    changed = queue.scratch.take(row.shape)
-    on_device.penalize(queue, changed, queue.scratch.take(row.shape, on_device.TOKEN_PENALTY))
-    on_device.draw(queue, changed, 1.0, _BEST, 0.0, tokens.rows(0, 1))
 
 
 class Sampler:
@@ -194,7 +122,7 @@ class Sampler:
         self._random = default_rng(settings.seed)
         self._coming: deque[float] = deque()  # its next numbers, at which `foresee` has looked
         self._is_greedy = settings.temperature < _GREEDY_BELOW
-        self._sharpness, self._cuts = 1.0, _BEST
+        self._sharpness, self._cuts = 1.0, on_device.BEST_ONLY
         if not self._is_greedy:
             self._sharpness = 1 / settings.temperature
             self._cuts = on_device.Cuts(settings.top_k, settings.top_p, settings.min_p)
@@ -291,26 +219,31 @@ def sample_rows(
     if not requests:
         return []
     backend, queue = requests[0][1].backend, requests[0][1].queue
-    tokens = queue.scratch.take((len(requests) + sum(map(len, kept)),), np.int32)
-    errors: dict[int, Exception] = {}
-    foreseen: list[tuple[KeptRow, Draw]] = []
+    begun: list[int | Exception] = []  # for each request, the place of its draw
+    wanted: list[tuple[Logits, Draw]] = []
+    foreseen: dict[int, KeptRow] = {}  # by place
     for row, (sampler, logits) in enumerate(requests):
         later = kept[row] if kept else ()
         try:
-            logits.draw(sampler.begin(), tokens.rows(row, row + 1))
-            foreseen += zip(later, sampler.foresee([each.drafted for each in later]), strict=False)
+            first, draws = sampler.begin(), sampler.foresee([each.drafted for each in later])
         except Exception as error:
-            errors[row] = error
-    for row, (each, draw) in enumerate(foreseen, len(requests)):
-        each.logits.draw(draw, tokens.rows(row, row + 1))
+            begun.append(error)
+            continue
+        begun.append(len(wanted))
+        wanted.append((logits, first))
+        for each, draw in zip(later, draws, strict=False):
+            foreseen[len(wanted)] = each
+            wanted.append((each.logits, draw))
+    tokens = queue.scratch.take((max(len(wanted), 1),), np.int32)  # reading it is the wait
+    queue_draws(wanted, tokens)
     queue.mark("sampling")
     drawn = tokens.read(backend).tolist()
     confirm()
-    for row, (each, draw) in enumerate(foreseen, len(requests)):
-        each.draw, each.token = draw, drawn[row]
+    for place, each in foreseen.items():
+        each.draw, each.token = wanted[place][1], drawn[place]
     return [
-        errors[row] if row in errors else _choose(sampler, logits, drawn[row])
-        for row, (sampler, logits) in enumerate(requests)
+        place if isinstance(place, Exception) else _choose(sampler, logits, drawn[place])
+        for place, (sampler, logits) in zip(begun, requests, strict=True)
     ]
 
 

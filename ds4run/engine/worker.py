@@ -179,6 +179,8 @@ class Worker:
                 self._awaited.add(submission.thread)
                 self._served[submission.thread] = now
             submission.events.put((job, event))
+        if len(self._served) == 1 and len(events) == 1 and isinstance(events[0][1], Finished):
+            self._batcher.draft_early(events[0][0])
         self._batcher.end_drafts()  # while the readers wake
 
     def _refuse_the_rest(self) -> None:

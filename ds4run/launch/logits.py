@@ -1,6 +1,6 @@
 """The device's part of sampling, which spares copying the whole vocabulary back."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ds4run.backends.base import Backend
 from ds4run.backends.instances import instance
 from ds4run.launch.dense import BLOCK_THREADS
-from ds4run.launch.memory import Array, ceil_div
+from ds4run.launch.memory import Arena, Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.signatures import constant
 
@@ -17,8 +17,9 @@ PAST_THE_LEADERS = constant("PAST_THE_LEADERS")
 NOT_A_NUMBER = constant("NOT_A_NUMBER")
 TOKEN_PENALTY = np.dtype([("id", "i4"), ("bias", "f4"), ("repeat", "f4"), ("deduction", "f4")])
 
+DRAW_ROWS = constant("DRAW_ROWS")
+
 _GROUPS, _BEST = constant("LOGIT_GROUPS"), constant("BEST_PER_GROUP")
-_SUMMARY = 2 * _BEST + 1, _GROUPS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class Cuts:
     top_k: int
     top_p: float = 1.0
     min_p: float = 0.0
+
+
+BEST_ONLY = Cuts(top_k=1)
 
 
 @dataclass(frozen=True)
@@ -48,26 +52,20 @@ def penalize(queue: Queue, logits: Array, penalties: Array) -> None:
     queue.launch(instance("penalize"), grid, logits=logits, penalties=penalties, count=count)
 
 
-def summarize(queue: Queue, logits: Array, sharpness: float, out: Array | None = None) -> Array:
-    """Ids, logits and masses of the groups in one array, so that `read_leaders` copies once."""
-    summary = queue.scratch.take(_SUMMARY) if out is None else out.view(_SUMMARY)
+def summarize(queue: Queue, logits: Array, sharpness: float) -> Array:
+    """Ids, logits and masses of the rows' groups in one array, so that one copy reads them."""
+    rows, vocabulary = logits.shape
+    summary = queue.scratch.take((2 * _BEST + 1, rows * _GROUPS))
     queue.launch(
         instance("top_logits"),
-        (_GROUPS, 1),
+        (_GROUPS, rows),
         logits=logits,
         **_parts(summary),
-        vocabulary=logits.size,
+        rows=rows,
+        vocabulary=vocabulary,
         sharpness=sharpness,
     )
     return summary
-
-
-def summarize_rows(queue: Queue, logits: Array) -> Array:
-    """A summary of each row, for `read_likeliest`."""
-    summaries = queue.scratch.take((len(logits), *_SUMMARY))
-    for row in range(len(logits)):
-        summarize(queue, logits.rows(row, row + 1), 1.0, summaries.rows(row, row + 1))
-    return summaries
 
 
 def draw(
@@ -75,51 +73,77 @@ def draw(
     logits: Array,
     sharpness: float,
     cuts: Cuts,
-    chance: float,
+    chances: Sequence[float],
     out: Array | None = None,
+    best_shares: Array | None = None,
 ) -> Array:
-    """The token that `chance` falls on, unless it is PAST_THE_LEADERS or NOT_A_NUMBER."""
-    token = queue.scratch.take((1,), np.int32) if out is None else out.expect(1)
+    """For each row the token that its chance falls on, or PAST_THE_LEADERS or NOT_A_NUMBER."""
+    rows, vocabulary = len(chances), logits.shape[1]
+    tokens = queue.scratch.take((rows,), np.int32) if out is None else out.expect(rows)
     queue.launch(
         instance("draw"),
-        (1, 1),
-        **_parts(summarize(queue, logits, sharpness)),
-        token=token,
-        vocabulary=logits.size,
-        top_k=min(cuts.top_k or logits.size, logits.size),
+        (rows, 1),
+        **_parts(summarize(queue, logits.expect(rows, vocabulary), sharpness)),
+        tokens=tokens,
+        best_shares=best_shares and best_shares.expect(rows),
+        rows=rows,
+        vocabulary=vocabulary,
+        top_k=min(cuts.top_k or vocabulary, vocabulary),
         sharpness=sharpness,
         top_p=cuts.top_p,
         min_p=cuts.min_p,
-        chance=chance,
+        chances=tuple(chances),
     )
-    return token
+    return tokens
 
 
 def _parts(summary: Array) -> dict[str, Array]:
     return {
-        "ids": summary.view((_GROUPS, _BEST), np.int32),
+        "ids": summary.view((_BEST, summary.shape[1]), np.int32),
         "best": summary.rows(_BEST, 2 * _BEST),
         "masses": summary.rows(2 * _BEST, 2 * _BEST + 1),
     }
 
 
-def read_likeliest(backend: Backend, summaries: Array) -> list[tuple[int, float] | None]:
-    """A best token of each row, with its probability. None for a row that is not all numbers."""
-    return [_likeliest(values) for values in summaries.read(backend).reshape(len(summaries), -1)]
+@dataclass(frozen=True)
+class Likeliest:
+    """The best token of some rows of logits, and how sure each is. One copy reads both."""
 
+    _both: Array  # [2, rows]
+    are_log_odds: bool = False  # whether `confidences` are that, and not probabilities
 
-def _likeliest(summary: NDArray[np.float32]) -> tuple[int, float] | None:
-    listed = _GROUPS * _BEST
-    firsts = summary[listed : 2 * listed : _BEST]
-    group = int(firsts.argmax())
-    if not math.isfinite(highest := firsts[group]):
-        return None
-    mass = float(summary[2 * listed :].dot(np.exp(firsts - highest)))
-    token = int(summary.view(np.int32)[group * _BEST])
-    return (token, 1 / mass) if 0 < mass < math.inf else None
+    @staticmethod
+    def take(scratch: Arena, rows: int, are_log_odds: bool = False) -> "Likeliest":
+        return Likeliest(scratch.take((2, rows)), are_log_odds)
+
+    @property
+    def tokens(self) -> Array:
+        return self._both.view(self._both.shape[1:], np.int32)
+
+    @property
+    def confidences(self) -> Array:
+        return self._both.rows(1, 2).view(self._both.shape[1:])
+
+    def find(self, queue: Queue, logits: Array, rows: range) -> None:
+        """Fills in these rows. Log-odds are left to the caller."""
+        for start in rows[::DRAW_ROWS]:
+            own = start, min(start + DRAW_ROWS, rows.stop)
+            tokens = self.tokens.rows(*own)
+            shares = None if self.are_log_odds else self.confidences.rows(*own)
+            with queue.scratch.scope():
+                draw(queue, logits.rows(*own), 1.0, BEST_ONLY, [0.0] * len(tokens), tokens, shares)
+
+    def read(self, backend: Backend) -> list[tuple[int, float] | None]:
+        """Each token with a probability. None for a row that is not all numbers."""
+        tokens, confidences = self._both.read(backend)
+        if self.are_log_odds:
+            confidences = (1 + np.tanh(confidences / 2)) / 2
+        pairs = zip(tokens.view(np.int32).tolist(), confidences.tolist(), strict=True)
+        return [(token, share) if token >= 0 and share >= 0 else None for token, share in pairs]
 
 
 def read_leaders(backend: Backend, summary: Array, sharpness: float) -> Leaders:
+    """Of one row."""
     values = summary.read(backend)
     ids = values[:_BEST].view(np.int32).reshape(-1, _BEST)
     logits = values[_BEST : 2 * _BEST].reshape(-1, _BEST)

@@ -15,10 +15,10 @@ from ds4run.backends.instances import Instance
 from ds4run.launch.memory import Array
 
 Field = Array | int | float | None
-Argument = Field | tuple[int, ...] | Mapping[str, Any]
+Argument = Field | tuple[float, ...] | Mapping[str, Any]
 """A mapping fills a field that is another kernel's arguments. None leaves those zero.
 
-A tuple fills the start of an array of `int`, and leaves the rest zero.
+A tuple fills the start of an array, and leaves the rest zero.
 """
 
 _FIELD = re.compile(r"(\w+)(\*?) (\w+)(?:\[(\w+)\])?;(.*)")
@@ -63,15 +63,15 @@ class Signature:
         self._template = template
         self._pointers: dict[str, tuple[np.dtype[np.generic] | None, bool]] = {}
         self._nested: dict[str, Signature] = {}
-        self._lengths: dict[str, int] = {}
+        self._arrays: dict[str, tuple[str, int]] = {}  # their elements' code, and length
         self._names: list[str] = []
         layout = ""
         for line in body.splitlines():
             ((kind, star, field, length, remark),) = _FIELD.findall(line)
             self._names.append(field)
             if length:
-                self._lengths[field] = constant(length)
-                layout += f"{4 * constant(length)}s"
+                self._arrays[field] = _SCALARS[kind], constant(length)
+                layout += f"{struct.calcsize(_SCALARS[kind]) * constant(length)}s"
             elif star:
                 layout += "P"
                 element = None if kind == "void" else np.dtype(_ELEMENTS[kind])
@@ -83,7 +83,7 @@ class Signature:
                 layout += f"0P{self._nested[field].size}s"
         self._layout = struct.Struct(layout + "0P")  # padded as C pads a struct with pointers
         self.size: int = self._layout.size
-        converted = {*self._pointers, *self._nested, *self._lengths}
+        converted = {*self._pointers, *self._nested, *self._arrays}
         self._converted = [each for each in enumerate(self._names) if each[1] in converted]
         self._name_set = set(self._names)
 
@@ -101,10 +101,11 @@ class Signature:
             if value is not None and not isinstance(value, Mapping):
                 raise TypeError(f"{self._template}: {name} must be a mapping or None, not {value}")
             return b"" if value is None else self._nested[name].pack(value)  # padded with zeros
-        if name in self._lengths:
-            if not isinstance(value, tuple) or len(value) > (most := self._lengths[name]):
+        if name in self._arrays:
+            code, most = self._arrays[name]
+            if not isinstance(value, tuple) or len(value) > most:
                 raise TypeError(f"{self._template}: {name} must be a short tuple, not {value}")
-            return struct.pack(f"{len(value)}i", *value).ljust(4 * most, b"\0")
+            return struct.pack(f"{len(value)}{code}", *value)  # padded with zeros
         element, optional = self._pointers[name]
         if value is None and optional:
             return 0

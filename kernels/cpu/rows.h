@@ -82,7 +82,8 @@ using DecodeRow = void (*)(const u8* matrix, int row, int columns, float scale, 
 // A kernel that reads weights takes its format's routines by address, so that it compiles once.
 OUTLINE void dequantize(const DequantizeArgs& a, Pool& pool, DecodeRow decode) {
     for_each_row(pool, a.rows, a.columns, [&](int row) {
-        decode(a.blocks, row, a.columns, a.scale, a.out + i64(row) * a.columns);
+        const int source = a.chosen ? greater(a.chosen[row], 0) : row;
+        decode(a.blocks, source, a.columns, a.scale, a.out + i64(row) * a.columns);
     });
 }
 

@@ -134,7 +134,8 @@ INLINE void rms_norm(const RmsNormArgs& a) { normalize_run(a, block_x(), block_y
 // Grid: rows. A thread takes one slice or octet at a time.
 template <class F>
 INLINE void dequantize(const DequantizeArgs& a) {
-    const u8* row = matrix_row<F>(a.blocks, a.columns, block_x());
+    const int source = a.chosen ? greater(a.chosen[block_x()], 0) : block_x();
+    const u8* row = matrix_row<F>(a.blocks, a.columns, source);
     float* out = a.out + i64(block_x()) * a.columns;
     if constexpr (F::QUANTIZED) {
         for (int slice = thread_index(); slice < a.columns / 32; slice += THREADS) {

@@ -15,7 +15,8 @@ constexpr int DOWN = 2;
 
 struct DequantizeArgs {
     const u8* blocks;
-    float* out;  // [rows, columns]
+    const int* chosen;  // optional: [rows] of `blocks`. A negative one stands for the first
+    float* out;         // [rows, columns]
     int rows;
     int columns;
     float scale;

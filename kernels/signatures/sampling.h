@@ -5,6 +5,8 @@
 constexpr int LOGIT_GROUPS = 128;
 constexpr int BEST_PER_GROUP = 6;
 
+constexpr int DRAW_ROWS = 16;  // of one launch, at most
+
 // What happens to one token's logit, in the order of the fields.
 struct TokenPenalty {
     int id;
@@ -23,27 +25,31 @@ struct PenalizeArgs {
 // usually all that sampling needs. A group's mass is the sum of exp((logit - its best) *
 // sharpness).
 struct TopLogitsArgs {
-    const float* logits;
-    int* ids;       // [LOGIT_GROUPS, BEST_PER_GROUP]; -1 past the group's size
-    float* best;    // [LOGIT_GROUPS, BEST_PER_GROUP]
-    float* masses;  // [LOGIT_GROUPS]
+    const float* logits;  // [rows, vocabulary]
+    int* ids;             // [rows, LOGIT_GROUPS, BEST_PER_GROUP]; -1 past the group's size
+    float* best;          // [rows, LOGIT_GROUPS, BEST_PER_GROUP]
+    float* masses;        // [rows, LOGIT_GROUPS]
+    int rows;
     int vocabulary;
     float sharpness;
 };
 
-// Draws a token from what top_logits left: top-k, top-p, then min-p. The *leaders* are those that
-// rank at or above the last listed one of every group, so that no unlisted token is among them.
+// Draws each row's token from what top_logits left: top-k, top-p, then min-p. The *leaders* are
+// those that rank at or above the last listed one of every group, so that no unlisted token is
+// among them.
 struct DrawArgs {
     const int* ids;
     const float* best;
     const float* masses;
-    int* token;  // or one of the two below
+    int* tokens;         // [rows]: each a token, or one of the two below
+    float* best_shares;  // optional: [rows], the probability of the best token before any cut
+    int rows;
     int vocabulary;
     int top_k;  // from 1 to `vocabulary`
     float sharpness;
     float top_p;
     float min_p;
-    float chance;  // from 0 to 1
+    float chances[DRAW_ROWS];  // from 0 to 1
 };
 
 constexpr int PAST_THE_LEADERS = -1;

@@ -13,6 +13,7 @@ from ds4run.engine.drafts import choice
 from ds4run.engine.drafts.layers import LayerDrafter
 from ds4run.engine.drafts.model import ModelDrafter
 from ds4run.engine.drafts.neural import Guess
+from ds4run.engine.passes import Passes
 from tests.engine.test_models import FLOAT_ERROR
 from tests.support.drafting import know, make_every_draft_pay, neural_drafter, text_of
 from tests.support.llama_drafts import assistant_oracle, dspark_oracle, mtp_oracle
@@ -57,18 +58,31 @@ class Seen:
 @pytest.fixture(autouse=True)
 def seen(monkeypatch):
     """Every guess of a drafter. Every draft is verified."""
-    found, read, run = [], LayerDrafter._read, ModelDrafter._guess
+    found, by_layers, run = [], LayerDrafter._guess, ModelDrafter._guess
+    draft_pass, outputs, logits = Passes.draft, {}, {}
 
     def note(draft, guess, logits=None):
         drafted = [each.token for each in draft.guesses]
         found.append(Seen(len(draft.request.history), drafted, guess, logits))
         return guess
 
-    def noting_layers(self, drafts):
-        guesses, logits = read(self, drafts), self._drafted.output.logits.read(self._stage.backend)
-        return list(map(note, drafts, guesses, logits[list(map(self._row, drafts))]))
+    def keeping_output(self, shape):
+        outputs[id(self.model), shape.rows] = output = draft_pass(self, shape)
+        return output
 
-    monkeypatch.setattr(LayerDrafter, "_read", noting_layers)
+    def noting_layers(self, drafts):
+        guesses, stage = by_layers(self, drafts), self._stage
+        row = len(drafts[0].guesses) % self._rows
+        slots = [each.request.slot for each in drafts]
+        if not row:
+            output = outputs[id(stage._passes.model), len(drafts) * self._rows]
+            logits.update(
+                zip(slots, np.split(output.logits.read(stage.backend), len(slots)), strict=True)
+            )
+        return list(map(note, drafts, guesses, (logits[slot][row] for slot in slots)))
+
+    monkeypatch.setattr(Passes, "draft", keeping_output)
+    monkeypatch.setattr(LayerDrafter, "_guess", noting_layers)
     monkeypatch.setattr(ModelDrafter, "_guess", lambda self, d: list(map(note, d, run(self, d))))
     make_every_draft_pay(monkeypatch, longest=3)
     return found
@@ -217,13 +231,14 @@ def test_a_saved_session_loads_with_any_drafter(case, tmp_path, seen):
 def test_draft_experts_are_cached_and_give_way_when_idle(monkeypatch):
     with ds4run.Session(model_path("qwen3.6"), "cpu", expert_cache="30%", draft="mtp") as session:
         model = loaded_model(session.engine)
-        read, after_drafts = LayerDrafter._read, []
+        guess, after_drafts = LayerDrafter._guess, []
 
         def looking(drafter, drafts):
+            guesses = guess(drafter, drafts)
             after_drafts.append(model.stage.snapshot().experts)
-            return read(drafter, drafts)
+            return guesses
 
-        monkeypatch.setattr(LayerDrafter, "_read", looking)
+        monkeypatch.setattr(LayerDrafter, "_guess", looking)
         list(session.generate(PROMPT, 8, **SAMPLING))
         for token in random_ids(20):
             session.eval([token])

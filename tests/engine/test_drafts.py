@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import ds4run
+from ds4run.api.engine import loaded_model
 from ds4run.backends.cpu import CpuBackend
 from ds4run.engine.state.storage import DeviceStorage
 from ds4run.engine.worker import Worker
-from tests.support.drafting import know, make_every_draft_pay, text_of
+from tests.support.drafting import know, make_every_draft_pay, neural_drafter, text_of
 from tests.support.models import model_path
 from tests.support.running import random_ids
 from tests.support.threads import together
@@ -138,6 +139,32 @@ def test_accepted_tokens_take_no_job_and_no_wait(tiny_model, monkeypatch):
         monkeypatch.setattr(CpuBackend, "read", lambda *a: reads.append(1) or read(*a))
         chunks = list(session.generate(PROMPT[:5], 20, **SETTINGS["penalties"]))
         assert len(jobs) == len(reads) == len(chunks) - session.stats.accepted_tokens < 10
+
+
+@pytest.mark.parametrize("family", ["qwen3.6", "glm-4.5-air"])
+def test_the_next_draft_is_made_while_the_reader_takes_the_tokens(family, monkeypatch):
+    """It is made once, and leaves the tokens that are yet to be taken as they are."""
+    with ds4run.Session(model_path(family), "cpu", draft="none") as plain:
+        text = text_of(PROMPT[:5], plain.generate(PROMPT[:5], 40, temperature=1.5, seed=0))
+    with ds4run.Session(model_path(family), "cpu", draft="mtp") as session:
+        drafter, drafted_after = neural_drafter(session.engine), []
+        propose, worker = drafter.propose, loaded_model(session.engine).worker
+
+        def noting(requests):
+            drafted_after.append(len(requests[0].history))
+            return propose(requests)
+
+        monkeypatch.setattr(drafter, "propose", noting)
+        know(session.engine, text, real=drafter)
+        reply = session.generate(PROMPT[:5], 40, temperature=1.5, seed=0)
+        assert next(reply).token == text[5] and not worker.call(drafted_after.copy)
+        for length in range(7, 30):
+            assert next(reply).token == text[length - 1]
+            assert worker.call(lambda: drafted_after[-1]) >= length
+        stats = session.stats
+    assert drafted_after == sorted(set(drafted_after))
+    assert stats.accepted_tokens > 10
+    assert stats.prefill_tokens + stats.decode_tokens == 28  # so none was read again
 
 
 def test_a_draft_stops_at_the_end_of_the_context(tiny_model):

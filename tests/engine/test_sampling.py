@@ -9,7 +9,9 @@ import transformers
 from numpy.random import default_rng
 
 from ds4run import InputError
-from ds4run.engine.sampling import KeptRow, Logits, Sampler, Sampling, sample_rows
+from ds4run.engine.draws import Logits
+from ds4run.engine.sampling import KeptRow, Sampler, Sampling, sample_rows
+from ds4run.launch import logits as on_device
 from ds4run.launch.memory import Arena
 
 HISTORY = list(range(0, 3000, 7))
@@ -130,12 +132,29 @@ def test_foreseen_draws_change_no_choice(rig, monkeypatch, right, refused, late_
     expected = [choose(rig, plain, row.values) for _ in range(6)]
     kept = [KeptRow(each.token ^ (n >= right), row) for n, each in enumerate(expected[:3])]
     choices = sample_rows([(drafting, row)], kept=[kept])
-    draw, draws = Logits.draw, []
-    monkeypatch.setattr(Logits, "draw", lambda *given: draws.append(draw(*given)))
+    draw, draws = on_device.draw, []
+    monkeypatch.setattr(on_device, "draw", lambda *given: draws.append(draw(*given)))
     choices += [each.sample(drafting) for each in kept[:right]]
     assert len(draws) == late_draws
     choices += [choose(rig, drafting, row.values) for _ in range(5 - right)]
     assert choices == expected
+
+
+def test_neighbours_share_launches_and_choose_as_they_do_alone(rig, monkeypatch):
+    """The runs end where the settings change, and where a launch is full."""
+    settings = [Sampling(0.7, seed=0), Sampling(0.7, seed=1, logit_bias={9: 100})]
+    settings += [Sampling(1.1, seed=n, repeat_penalty=1 + n % 2) for n in range(17)]
+    logits = rig.put(3 * rig.normal(len(settings), 3000))
+    rows = [logits.rows(row, row + 1) for row in range(len(settings))]
+    pairs = list(zip(settings, rows, strict=True))
+    alone = [choose(rig, Sampler(each, HISTORY), row) for each, row in pairs]
+    draw, sizes = on_device.draw, []
+    monkeypatch.setattr(on_device, "draw", lambda *given: sizes.append(len(draw(*given))))
+    requests = [
+        (Sampler(each, HISTORY), Logits(rig.backend, rig.queue, row)) for each, row in pairs
+    ]
+    assert sample_rows(requests) == alone
+    assert (sizes, alone[1].token) == ([2, 16, 1], 9)
 
 
 def test_penalties_add_no_wait_for_a_gpu(rig, monkeypatch):

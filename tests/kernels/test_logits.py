@@ -2,25 +2,27 @@ import numpy as np
 import pytest
 
 from ds4run.launch.logits import (
+    DRAW_ROWS,
     NOT_A_NUMBER,
     PAST_THE_LEADERS,
     TOKEN_PENALTY,
     Cuts,
+    Likeliest,
     draw,
     penalize,
     read_leaders,
-    read_likeliest,
     summarize,
-    summarize_rows,
 )
 from ds4run.launch.profile import Profile
 
 
 def leaders_of(rig, logits, sharpness=1.0):
-    return read_leaders(rig.backend, summarize(rig.queue, rig.put(logits), sharpness), sharpness)
+    return read_leaders(
+        rig.backend, summarize(rig.queue, rig.put(logits[None]), sharpness), sharpness
+    )
 
 
-@pytest.mark.parametrize("vocabulary", [1, 100, 700, 40_003])
+@pytest.mark.parametrize("vocabulary", [1, 100, 700, 40_003, 270_000])
 def test_leaders(rig, vocabulary):
     logits = 3 * rig.normal(vocabulary)
     leaders = leaders_of(rig, logits, sharpness=1.25)
@@ -44,19 +46,21 @@ def test_leaders_stop_where_a_crowded_group_may_hide_one(rig):
     assert leaders_of(rig, logits).ids.tolist() == [0, 128, 256, 384, 512]
 
 
-@pytest.mark.parametrize("vocabulary", [100, 5003])
-def test_the_likeliest_of_each_row(rig, vocabulary):
-    logits = 3 * rig.normal(5, vocabulary)
+@pytest.mark.parametrize(("rows", "vocabulary"), [(DRAW_ROWS + 1, 100), (5, 5003)])
+def test_the_likeliest_of_each_row(rig, rows, vocabulary):
+    logits = 3 * rig.normal(rows, vocabulary)
     logits[1, 77], logits[2, 77], logits[3] = np.nan, np.inf, -np.inf
-    first, *damaged, last = read_likeliest(rig.backend, summarize_rows(rig.queue, rig.put(logits)))
-    assert damaged == [None] * 3
-    for found, row in (first, logits[0]), (last, logits[4]):
+    likeliest = Likeliest.take(rig.memory, rows)
+    likeliest.find(rig.queue, rig.put(logits), range(rows))
+    results = likeliest.read(rig.backend)
+    assert results[1:4] == [None] * 3
+    for found, row in zip([results[0], *results[4:]], [logits[0], *logits[4:]], strict=True):
         probability = 1 / np.exp(row.astype(np.float64) - row.max()).sum()
         assert found == (row.argmax(), pytest.approx(probability, rel=1e-5))
 
 
 def drawn(rig, logits, cuts, chance):
-    return rig.get(draw(rig.queue, rig.put(logits), 1.0, cuts, chance)).item()
+    return rig.get(draw(rig.queue, rig.put(logits[None]), 1.0, cuts, [chance])).item()
 
 
 @pytest.mark.parametrize("vocabulary", [4, 700, 5000])
@@ -73,6 +77,16 @@ def test_draw(rig, vocabulary):
         (Cuts(0, min_p=0.45), 0.8, 2),
     ):
         assert drawn(rig, logits, cuts, chance) == ids[place], (cuts, chance)
+
+
+def test_each_row_of_a_draw_has_its_own_chance(rig):
+    logits, chances = 3 * rig.normal(6, 700), rig.rng.random(6)
+    order = np.argsort(-logits)[:, :10]
+    running = np.exp(np.take_along_axis(logits, order, 1).astype(np.float64)).cumsum(axis=1)
+    places = (running <= chances[:, None] * running[:, -1:]).sum(axis=1)
+    tokens = draw(rig.queue, rig.put(logits), 1.0, Cuts(10), chances.tolist())
+    assert len(set(places)) > 1
+    np.testing.assert_array_equal(rig.get(tokens), order[range(6), places])
 
 
 def test_a_draw_that_the_leaders_cannot_settle(rig):
@@ -123,7 +137,7 @@ def test_marks_count_calls_and_time(rig):
     rig.queue.profile = Profile(rig.backend)
     rig.queue.mark(None)
     for stage in ("first", "second", "first"):
-        summarize(rig.queue, rig.put(rig.normal(1000)), 1.0)
+        summarize(rig.queue, rig.put(rig.normal(1, 1000)), 1.0)
         rig.queue.mark(stage)
     totals = rig.queue.profile.read()
     assert {stage: calls for (_, stage), (_, calls) in totals.items()} == {"first": 2, "second": 1}

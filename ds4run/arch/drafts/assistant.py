@@ -15,7 +15,6 @@ from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.dense import Matrix, dequantize, linear, rms_norm
 from ds4run.launch.memory import Array
 from ds4run.launch.places import Parts
-from ds4run.launch.queue import Queue
 from ds4run.launch.rings import previous_rows, store_ring
 
 
@@ -67,6 +66,6 @@ class Assistant(DraftLayers):
             store_ring(queue, linear(queue, h, self.post_projection), ring, step.places)
         return x
 
-    def head(self, queue: Queue, x: Array) -> DraftOutput:
-        h = rms_norm(queue, x, self.output_norm, self.sizes.epsilon)
-        return DraftOutput(linear(queue, h, self.output), h.values)
+    def head(self, x: Array, step: Step) -> DraftOutput:
+        h = rms_norm(step.queue, x, self.output_norm, self.sizes.epsilon)
+        return DraftOutput.of(step.queue, linear(step.queue, h, self.output))

@@ -5,9 +5,12 @@ position's logits for the token before it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ds4run.arch.decoder import DraftLayers, DraftOutput
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4run.arch.decoder import DraftLayers, DraftOutput, HostInputs
 from ds4run.arch.deepseek4 import Block, Deepseek4
 from ds4run.arch.layers import Step
 from ds4run.arch.streams import hyper_connection
@@ -17,6 +20,7 @@ from ds4run.launch.activations import FEW_TOKENS, Activations
 from ds4run.launch.dense import dequantize, linear, rms_norm, zeros
 from ds4run.launch.gates import add_bias
 from ds4run.launch.hyper_connections import collapse, mean
+from ds4run.launch.logits import Likeliest
 from ds4run.launch.memory import Array
 from ds4run.launch.places import Parts
 from ds4run.launch.queue import Queue
@@ -32,7 +36,6 @@ class DsparkSizes:
 
 class Dspark(DraftLayers):
     name = "DSpark"
-    is_conditioned = True
 
     def __init__(self, weights: Weights, model: Deepseek4, sizes: DsparkSizes) -> None:
         dim, vocabulary, first = model.sizes.dim, model.vocabulary, len(model.blocks)
@@ -62,6 +65,9 @@ class Dspark(DraftLayers):
             block.place(page, state.within(str(index))) for index, block in enumerate(self.blocks)
         ]
 
+    def token_inputs(self, ids: NDArray[np.int32]) -> HostInputs:
+        return {"draft_ids": ids}
+
     def observe(self, block: int, x: Array, step: Step) -> None:
         if block not in self.taps:
             return
@@ -83,19 +89,29 @@ class Dspark(DraftLayers):
             block.run(x, step)
         return x
 
-    def head(self, queue: Queue, x: Array) -> DraftOutput:
+    def head(self, x: Array, step: Step) -> DraftOutput:
+        queue = step.queue
         states = queue.scratch.take((len(x), self.model.sizes.dim))
         h, _ = collapse(queue, x, self.output_hc, self.output_norm, before_norm=states)
-        return DraftOutput(linear(queue, h, self.model.output), states)
+        logits = linear(queue, h, self.model.output)  # [tokens, vocabulary]
+        likeliest = Likeliest.take(queue.scratch, len(x), are_log_odds=bool(self.conf_proj))
+        confidences = likeliest.confidences.view((len(x), 1))
+        if self.conf_proj:
+            linear(queue, Activations(states), self.conf_proj[0], out=confidences)
+        if self.conf_proj and self.conf_bias:
+            add_bias(queue, confidences, self.conf_bias)
+        for row in range(len(x)):
+            own, previous = (row, row + 1), step.inputs["draft_ids"].rows(row, row + 1)
+            if row % self.longest:
+                previous = likeliest.tokens.rows(row - 1, row)
+            self._condition(queue, previous, logits.rows(*own), confidences.rows(*own))
+            likeliest.find(queue, logits, range(*own))
+        return DraftOutput(logits, likeliest)
 
-    def condition(self, queue: Queue, row: DraftOutput, previous: int) -> Array | None:
-        own_row = self.markov_w1.blocks.rows(previous, previous + 1)
-        markov = Activations(dequantize(queue, replace(self.markov_w1, blocks=own_row)))
-        linear(queue, markov, self.markov_w2, out=row.logits, accumulate=True)
-        if not self.conf_proj:
-            return None
-        confidence = linear(queue, Activations(row.states), self.conf_proj[0])
-        linear(queue, markov, self.conf_proj[1], out=confidence, accumulate=True)
-        if self.conf_bias:
-            add_bias(queue, confidence, self.conf_bias)
-        return confidence
+    def _condition(self, queue: Queue, previous: Array, logits: Array, confidence: Array) -> None:
+        """The Markov head, for one row."""
+        with queue.scratch.scope():
+            markov = Activations(dequantize(queue, self.markov_w1, chosen=previous))  # [1, rank]
+            linear(queue, markov, self.markov_w2, out=logits, accumulate=True)
+            if self.conf_proj:
+                linear(queue, markov, self.conf_proj[1], out=confidence, accumulate=True)

@@ -16,7 +16,6 @@ from ds4run.launch.dense import Matrix, dequantize, linear, rms_norm
 from ds4run.launch.hyper_connections import spread
 from ds4run.launch.memory import Array
 from ds4run.launch.places import Parts
-from ds4run.launch.queue import Queue
 from ds4run.launch.rings import previous_rows, store_ring
 
 
@@ -72,9 +71,9 @@ class Mtp(DraftLayers):
             store_ring(queue, hidden, step.caches[self.layer + 1], step.places)
         return x
 
-    def head(self, queue: Queue, x: Array) -> DraftOutput:
-        h = self.block.head_input(queue, x)
-        return DraftOutput(linear(queue, h, self.output), h.values)
+    def head(self, x: Array, step: Step) -> DraftOutput:
+        queue = step.queue
+        return DraftOutput.of(queue, linear(queue, self.block.head_input(queue, x), self.output))
 
     def _join(self, hidden: Array | None, step: Step) -> Array:  # [tokens, streams * dim]
         """Every stream is projected by itself, and gets the same embedding."""

@@ -45,6 +45,11 @@ class _Order:
     is_trial: bool
 
 
+class _Drafted(NamedTuple):
+    drafts: list[Draft]  # none, or one for each request
+    seconds: float
+
+
 class Speculation:
     def __init__(
         self,
@@ -59,8 +64,10 @@ class Speculation:
         self._ahead: WeakKeyDictionary[Sampler, deque[_Verified]] = WeakKeyDictionary()
         self._has_drafts = False  # from a step that has some, until they `have_ended`
         self._plain_steps = 0  # in a row
-        self._may_pay = False  # whether the latest plan asked for a draft
+        self._may_pay = False  # whether the next step is to be planned before its launch
         self._unplanned: tuple[int, list[Request]] | None = None  # a step's rows and requests
+        # For one reply, with the length of the history that they follow.
+        self._early: WeakKeyDictionary[Sampler, tuple[int, _Drafted]] = WeakKeyDictionary()
         self._started = 0.0
 
     def accept(self, sampler: Sampler, token: int) -> int | None:
@@ -90,6 +97,18 @@ class Speculation:
         self._has_drafts = any(left and left[0].was_chosen(reply) for reply, left in ahead)
         return not self._has_drafts
 
+    def draft_early(self, sampler: Sampler, slot: int, end: int) -> None:
+        """For the next step of a reply that is alone, while its reader takes the latest tokens.
+
+        It is skipped unless the last step had a draft, and so the next will probably have one.
+        """
+        length = len(sampler.history)
+        has_drafted = sampler in self._ahead and not self._plain_steps
+        if not (has_drafted and (most := self._room(1, length - 1, end))):
+            return
+        with suppress(Exception):  # `extend` then tries again, and has a job to tell
+            self._early[sampler] = length, self._timed_draft(1, [Request(sampler, slot, most)])
+
     def extend(
         self, spans: Sequence[Span], samplers: Sequence[Sampler | None], ends: Sequence[int]
     ) -> list[Span]:
@@ -97,18 +116,19 @@ class Speculation:
 
         A span has a sampler here if it is the next token of a reply.
         """
-        began, rows, requests = self._clock(), sum(len(span.ids) for span in spans), {}
+        rows, requests = sum(len(span.ids) for span in spans), {}
         for index, (span, sampler, end) in enumerate(zip(spans, samplers, ends, strict=True)):
-            most = min(MOST_ROWS - rows, min(end, self._context) - span.start - 1)
-            if sampler and most > 0:
+            if sampler and (most := self._room(rows, span.start, end)):
                 requests[index] = Request(sampler, span.slot, most)
         extended, self._unplanned = list(spans), None
         self._plain_steps += bool(requests)
         if requests and self._plain_steps > _STEPS_BEFORE_REST and not self._may_pay:
             self._unplanned = rows, list(requests.values())
-        elif requests and (drafts := self._draft(rows, list(requests.values()))):
-            lengths, seconds = self.policy.lengths(rows, drafts), self._clock() - began
-            for index, draft, length in zip(requests, drafts, lengths, strict=True):
+        elif requests:
+            asked = list(requests.values())
+            drafts, seconds = self._take_early(rows, asked[0]) or self._timed_draft(rows, asked)
+            lengths = self.policy.lengths(rows, drafts)
+            for index, draft, length in zip(requests, drafts, lengths, strict=False):
                 extended[index] = spans[index].with_draft(draft.tokens[:length], seconds)
             if any(lengths):
                 self._plain_steps = 0
@@ -136,6 +156,20 @@ class Speculation:
                 self._has_drafts = True
             row += span.outputs
 
+    def _room(self, rows: int, start: int, end: int) -> int:
+        """For drafted tokens after the one at `start`, in a step that has so many rows."""
+        return max(min(MOST_ROWS - rows, min(end, self._context) - start - 1), 0)
+
+    def _take_early(self, rows: int, request: Request) -> _Drafted | None:
+        length, early = self._early.pop(request.reply, (0, None))
+        if not early or rows > 1 or length != len(request.history):
+            return None
+        return early if all(len(each.tokens) <= request.most for each in early.drafts) else None
+
+    def _timed_draft(self, rows: int, requests: list[Request]) -> _Drafted:
+        began, drafts = self._clock(), self._draft(rows, requests)
+        return _Drafted(drafts, self._clock() - began)
+
     def _plan(self, rows: int, requests: list[Request]) -> _Order | None:
         """For the drafter that promises most, or on trial for one that promises nothing."""
         chances = {drafter: drafter.expect(requests) for drafter in self.drafters}
@@ -156,7 +190,7 @@ class Speculation:
 
     def _draft(self, rows: int, requests: list[Request]) -> list[Draft]:
         order, unit = self._plan(rows, requests), self.policy.unit
-        self._may_pay = order is not None
+        self._may_pay = order is not None and not order.is_trial
         if not (order and unit):
             return []
         cost = self.drafters[order.drafter]

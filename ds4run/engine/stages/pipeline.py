@@ -182,7 +182,6 @@ class Pipeline(Runner):
         return joined_plan([replace(plan, device=stage.room.name) for plan, stage in pairs])
 
     def _guess(self, drafts: list[Growing]) -> list[Guess | None]:
-        self._note_commit()
         return self._links[-1].call(partial(Station.guess, drafts=drafts))
 
     def _note_commit(self) -> None:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from ds4run.backends.base import Backend
 from ds4run.backends.choice import open_suitable
-from ds4run.engine.sampling import Choice, Chooser, Draw, Logits
+from ds4run.engine.draws import Draw, Logits
+from ds4run.engine.sampling import Choice, Chooser
 from ds4run.engine.stage import Cancelled, Hidden, Span
 from ds4run.engine.stages.station import Order, Station
 from ds4run.engine.state.fingerprint import fingerprint

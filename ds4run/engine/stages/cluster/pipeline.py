@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from ds4run.backends import host
 from ds4run.engine.device_stage import Snapshot
+from ds4run.engine.draws import Draw
 from ds4run.engine.memory_plan import MemoryPlan
 from ds4run.engine.options import Options
 from ds4run.engine.report import Profiling
-from ds4run.engine.sampling import Choice, Draw, Sampler
+from ds4run.engine.sampling import Choice, Sampler
 from ds4run.engine.stage import Cancelled, Lost, Output, Span
 from ds4run.engine.stages.batcher import Flight
 from ds4run.engine.stages.cluster import placement
