@@ -4,6 +4,8 @@ Random weights accept nothing. So the reply is forced to follow the benchmark's 
 it has been sampled as usual. The real drafter runs, and then each of its guesses is replaced: by
 the right token at the stated rate, and otherwise by another of the same topic.
 
+The row of idle layers has them loaded and filling their cache, but never asked for a draft.
+
 The last columns are what the policy has measured, in plain steps: one pass of the drafter, and a
 step that verifies 1, 2 or 3 drafted tokens.
 """
@@ -121,6 +123,9 @@ def main(model, draft, device, caches, acceptance, prompt, settling, steps, pict
             loaded.prepare_to_measure()
             decode(session, stream, prompt, 1, settling)
             loaded.worker.call(partial(record_graphs, loaded.stage))
+            loaded.batcher._speculation = None
+            idle, _ = decode(session, stream, prompt, settling, steps)
+            print(f"| {cache} | idle layers | {idle:.1f} | {idle / plain:.2f} | | |", flush=True)
             for rate in rates:
                 drafter = Simulated(loaded, stream, rate)
                 speculation = Speculation([drafter], context)
