@@ -31,6 +31,14 @@ inline u8* locate_global(Wave& wave, u64 address, u32 size, Access access) {
     return region.bytes + (address - region.start);
 }
 
+template <int SIZE> INLINE inline void note_local_read(u8* readers, u8 self) {
+    using Marks = u8 __attribute__((ext_vector_type(SIZE)));
+    Marks reader = 0;
+    memcpy(&reader, readers, SIZE);
+    reader = reader == 0 ? Marks(self) : reader;
+    memcpy(readers, &reader, SIZE);
+}
+
 // Between two barriers the waves run one after another. So a byte's first reader and its writer
 // are all that a later wave needs to know.
 template <int SIZE>
@@ -54,8 +62,7 @@ void note_local_access(Wave& wave, u32 address, Access access, const u8* data) {
     }
 
     if (access == READ) {
-        reader = reader == 0 ? Marks(self) : reader;
-        memcpy(wave.lds.reader + address, &reader, SIZE);
+        note_local_read<SIZE>(wave.lds.reader + address, self);
     } else {
         writer =
             access == WRITE ? Marks(self) : (writer == 0 ? Marks(self) : writer) | ATOMIC_WRITER;

@@ -3,21 +3,35 @@
 
 namespace {
 
+// Eight lanes are what AVX2 can permute at once.
+using Octet = u32 __attribute__((ext_vector_type(8)));
+
+INLINE inline Octet look_up(const Octet* table, Octet index) {
+    auto part = [&](int number) { return __builtin_shufflevector(table[number], index); };
+    auto odd = (index & 8) != 0;
+    return (index & 16) != 0 ? (odd ? part(3) : part(2)) : (odd ? part(1) : part(0));
+}
+
 // Each active lane takes source[0] from the lane that `source_lane` names. Returns the lanes that
 // were written.
 template <class F> u32 gather(Wave& wave, const Instruction& instruction, F source_lane) {
     Source<u32> values(wave, instruction.source[0]);
-    u32 readable = instruction.fetch_inactive ? ALL_LANES : wave.exec();
-    u32 words[LANES];
-    u32 valid = 0;
+    alignas(Octet) u32 lanes[LANES];
     for (int lane = 0; lane < LANES; lane++) {
-        u32 from = source_lane(lane);
-        bool ok = from < LANES && readable >> from & 1;
-        words[lane] = ok ? values[from] : 0;
-        valid |= u32(ok) << lane;
+        lanes[lane] = source_lane(lane);
+    }
+    const Octet readable = instruction.fetch_inactive ? ALL_LANES : wave.exec();
+    alignas(Octet) u32 words[LANES];
+    u32 valid = 0;
+    for (int first = 0; first < LANES; first += 8) {
+        using Bits = bool __attribute__((ext_vector_type(8)));
+        const Octet from = *(const Octet*)(lanes + first);
+        const auto ok = (from < LANES) & ((readable >> from % LANES & 1) != 0);
+        *(Octet*)(words + first) = ok ? look_up((const Octet*)values.data(), from) : 0;
+        valid |= u32(__builtin_bit_cast(u8, __builtin_convertvector(ok, Bits))) << first;
     }
     u32 written = wave.exec() & (instruction.zero_invalid ? ALL_LANES : valid);
-    merge_lanes(wave.v[instruction.result[0].index], words, written, ~0u, 0);
+    write_lanes(wave, instruction.result[0].index, words, written);
     return written;
 }
 
@@ -53,10 +67,11 @@ void forward_permute(Wave& wave, const Instruction& instruction) {
 
 // CROSS is 16 to read from the other row of 16 lanes, else 0.
 template <int CROSS> void permute_row(Wave& wave, const Instruction& instruction) {
-    u64 selectors = read_scalar<u32>(wave, instruction.source[1]) |
-                    u64(read_scalar<u32>(wave, instruction.source[2])) << 32;
-    gather(wave, instruction,
-           [&](int lane) { return ((lane & 16) ^ CROSS) | (selectors >> lane % 16 * 4 & 15); });
+    u32 low = read_scalar<u32>(wave, instruction.source[1]);
+    u32 high = read_scalar<u32>(wave, instruction.source[2]);
+    gather(wave, instruction, [&](int lane) {
+        return ((lane & 16) ^ CROSS) | ((lane & 8 ? high : low) >> lane % 8 * 4 & 15);
+    });
 }
 
 template <int CROSS> void permute_row_by_lane(Wave& wave, const Instruction& instruction) {

@@ -60,19 +60,24 @@ void set_thread_ids(Wave& wave, u32 threads) {
     u32 separate = wave.launch->thread_id_vgprs;
     u32 first = wave.number * LANES;
     u32 count = threads - first < LANES ? threads - first : LANES;
-    bool flat = block[0] == threads;
+    wave.s[EXEC] = ALL_LANES >> (LANES - count);
+    wave.s[EXEC + 1] = 0;
+    if (block[0] == threads && separate <= 1) {
+        for (u32 lane = 0; lane < count; lane++) {
+            wave.v[0][lane] = first + lane;
+        }
+        return;
+    }
     for (u32 lane = 0; lane < count; lane++) {
         u32 thread = first + lane;
-        u32 row = flat ? 0 : thread / block[0];
-        u32 plane = flat ? 0 : row / block[1];
+        u32 row = thread / block[0];
+        u32 plane = row / block[1];
         u32 id[] = {thread - row * block[0], row - plane * block[1], plane};
         wave.v[0][lane] = id[0] | id[1] << 10 | id[2] << 20;
         for (u32 axis = 0; axis < separate; axis++) {
             wave.v[axis][lane] = id[axis];
         }
     }
-    wave.s[EXEC] = ALL_LANES >> (LANES - count);
-    wave.s[EXEC + 1] = 0;
 }
 
 void start_wave(const Workgroup& group, u32 number, const u32* id) {

@@ -1,15 +1,14 @@
 // Loads, stores and atomics. One opcode serves global, LDS, scratch and flat addresses.
 // source[0] is the vector part of the address, source[1] the scalar part, and the rest is data.
 #include "address.h"
+#include "reads.h"
 #include "table.h"
 
 namespace {
 
-// Calls visit(space, lane, address) for each active lane, with the common spaces as constants.
-template <class F>
-INLINE inline void each_address(Wave& wave, const Instruction& instruction, F visit) {
+INLINE inline void find_addresses(const Wave& wave, const Instruction& instruction,
+                                  u64* __restrict addresses) {
     u64 base = read_scalar<u64>(wave, instruction.source[1]) + instruction.offset;
-    u64 addresses[LANES];
     auto add_base = [&](const auto& vector) {
         for (int lane = 0; lane < LANES; lane++) {
             addresses[lane] = base + vector[lane];
@@ -20,7 +19,13 @@ INLINE inline void each_address(Wave& wave, const Instruction& instruction, F vi
     } else {
         add_base(Source<u32>(wave, instruction.source[0]));
     }
+}
 
+// Calls visit(space, lane, address) for each active lane, with the common spaces as constants.
+template <class F>
+INLINE inline void each_address(Wave& wave, const Instruction& instruction, F visit) {
+    u64 addresses[LANES];
+    find_addresses(wave, instruction, addresses);
     auto visit_all = [&](Space space) INLINE {
         for (u32 lanes = wave.exec(); lanes; lanes &= lanes - 1) {
             int lane = __builtin_ctz(lanes);
@@ -36,15 +41,45 @@ INLINE inline void each_address(Wave& wave, const Instruction& instruction, F vi
     }
 }
 
-template <int WORDS> void load_words(Wave& wave, const Instruction& instruction) {
-    auto* target = wave.v + instruction.result[0].index;
-    each_address(wave, instruction, [&](Space space, int lane, u64 address) INLINE {
-        u32 words[WORDS];
-        memcpy(words, locate<4 * WORDS>(wave, space, lane, address, READ), sizeof words);
-        for (int i = 0; i < WORDS; i++) {
-            target[i][lane] = words[i];
+// Fills `values` with SIZE bytes for each lane. Those of inactive lanes mean nothing.
+template <int SIZE>
+INLINE inline void read(Wave& wave, const Instruction& instruction, u8* values) {
+    u64 addresses[LANES];
+    find_addresses(wave, instruction, addresses);
+    if (const u32 exec = wave.exec(); exec != ALL_LANES) {
+        const u64 first = addresses[__builtin_ctz(exec)];
+        for (int lane = 0; lane < LANES; lane++) {
+            addresses[lane] = exec & 1u << lane ? addresses[lane] : first;
         }
-    });
+    }
+    if (instruction.space == Space::global && read_global<SIZE>(wave, addresses, values)) {
+        return;
+    }
+    if (instruction.space == Space::local && read_local<SIZE>(wave, addresses, values)) {
+        return;
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        const u8* bytes = locate<SIZE>(wave, instruction.space, lane, addresses[lane], READ);
+        memcpy(values + SIZE * lane, bytes, SIZE);
+    }
+}
+
+template <int WORDS> void load_words(Wave& wave, const Instruction& instruction) {
+    if (!wave.exec()) {
+        return;
+    }
+    u32 values[LANES][WORDS];
+    read<4 * WORDS>(wave, instruction, (u8*)values);
+    u32 words[WORDS][LANES];
+#pragma clang loop unroll(disable)
+    for (int lane = 0; lane < LANES; lane++) {
+        for (int i = 0; i < WORDS; i++) {
+            words[i][lane] = values[lane][i];
+        }
+    }
+    for (int i = 0; i < WORDS; i++) {
+        write_lanes(wave, instruction.result[0].index + i, words[i]);
+    }
 }
 
 template <int WORDS> void store_words(Wave& wave, const Instruction& instruction) {
@@ -60,12 +95,15 @@ template <int WORDS> void store_words(Wave& wave, const Instruction& instruction
 
 // Extends a T to fill a Target, which is a register or half of one.
 template <class T, class Target> void load_narrow(Wave& wave, const Instruction& instruction) {
-    Result<Target> result = {};
-    each_address(wave, instruction, [&](Space space, int lane, u64 address) INLINE {
-        T value;
-        memcpy(&value, locate<sizeof(T)>(wave, space, lane, address, READ), sizeof value);
-        result.set(lane, value);
-    });
+    if (!wave.exec()) {
+        return;
+    }
+    T values[LANES];
+    read<sizeof(T)>(wave, instruction, (u8*)values);
+    Result<Target> result;
+    for (int lane = 0; lane < LANES; lane++) {
+        result.set(lane, values[lane]);
+    }
     result.write(wave, instruction.result);
 }
 

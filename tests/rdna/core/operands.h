@@ -91,6 +91,8 @@ public:
     }
     Source(const Source&) = delete;
 
+    const u32* data() const { return words; }
+
     T operator[](int lane) const {
         if constexpr (sizeof(T) == 8) {
             return from_bits<T>(words[lane] | u64(words[LANES + lane]) << 32);
@@ -104,13 +106,17 @@ private:
     alignas(32) u32 buffer[sizeof(T) == 8 ? 2 * LANES : LANES];
 };
 
-// Writes one whole register in the active lanes.
-inline void write_lanes(Wave& wave, int index, const u32* words) {
-    if (wave.exec() == ALL_LANES) {
+// Writes one whole register in these lanes.
+inline void write_lanes(Wave& wave, int index, const u32* words, u32 lanes) {
+    if (lanes == ALL_LANES) {
         memcpy(wave.v[index], words, sizeof wave.v[index]);
     } else {
-        merge_lanes(wave.v[index], words, wave.exec(), ~0u, 0);
+        merge_lanes(wave.v[index], words, lanes, ~0u, 0);
     }
+}
+
+inline void write_lanes(Wave& wave, int index, const u32* words) {
+    write_lanes(wave, index, words, wave.exec());
 }
 
 // Collects an instruction's result lane by lane, so that it may overlap the sources.
