@@ -1,6 +1,7 @@
 """Reads an AMDGPU code object: its target, its memory image and its kernels."""
 
 import ctypes
+import hashlib
 import re
 import struct
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .toolchain import disassemble
 MAGIC = b"\x7fELF"
 EM_AMDGPU, ET_DYN = 224, 3
 PT_LOAD, PT_NOTE = 1, 4
+PF_X = 1
 SHT_RELA, SHT_DYNSYM = 4, 11
 R_AMDGPU_ABS64, R_AMDGPU_RELATIVE64 = 3, 13
 
@@ -73,8 +75,8 @@ class CodeObject:
         self.image = image
         segments_at, sections_at = struct.unpack_from("<QQ", image, 32)
         segment_count, _, section_count = struct.unpack_from("<HHH", image, 56)
-        # (type, file offset, address, size in the file, size in memory)
-        self._segments = self._table("<I4xQQ8xQQ8x", segments_at, 56 * segment_count)
+        # (type, flags, file offset, address, size in the file, size in memory)
+        self._segments = self._table("<IIQQ8xQQ8x", segments_at, 56 * segment_count)
         # (type, file offset, size, linked section)
         self._sections = self._table("<4xI16xQQI20x", sections_at, 64 * section_count)
 
@@ -82,7 +84,7 @@ class CodeObject:
         self.target = metadata["amdhsa.target"].removeprefix("amdgcn-amd-amdhsa--").split(":")[0]
         self._symbols = self._read_symbols()
         addresses = dict(self._symbols)
-        memory = self.loaded_at(0)
+        memory = self.unrelocated()
         self.kernels = {
             kernel[".name"]: read_kernel(kernel, memory, addresses[kernel[".symbol"]])
             for kernel in metadata["amdhsa.kernels"]
@@ -99,14 +101,17 @@ class CodeObject:
 
     @property
     def size_in_memory(self) -> int:
-        return max(at + size for kind, _, at, _, size in self._segments if kind == PT_LOAD)
+        return max(at + size for kind, _, _, at, _, size in self._segments if kind == PT_LOAD)
 
-    def loaded_at(self, base: int) -> bytearray:
-        """The segments as they lie in device memory, relocated."""
+    def unrelocated(self) -> bytearray:
+        """The segments as they lie in device memory."""
         memory = bytearray(self.size_in_memory)
-        for kind, offset, address, size, _ in self._segments:
+        for kind, _, offset, address, size, _ in self._segments:
             if kind == PT_LOAD:
                 memory[address : address + size] = self.image[offset : offset + size]
+        return memory
+
+    def relocate(self, memory, base: int) -> None:
         for kind, offset, size, _ in self._sections:
             if kind != SHT_RELA:
                 continue
@@ -114,7 +119,15 @@ class CodeObject:
                 if relocation not in (R_AMDGPU_ABS64, R_AMDGPU_RELATIVE64):
                     raise Unsupported(f"relocations of type {relocation}")
                 struct.pack_into("<Q", memory, address, base + self._symbols[symbol][1] + addend)
-        return memory
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the machine code, its address and the kernels' entries, but not the target's name."""
+        digest = hashlib.sha256(repr([each.entry for each in self.kernels.values()]).encode())
+        for kind, flags, offset, address, size, _ in self._segments:
+            if kind == PT_LOAD and flags & PF_X:
+                digest.update(struct.pack("<Q", address) + self.image[offset : offset + size])
+        return digest.digest()
 
     @cached_property
     def functions(self) -> dict[int, str]:
@@ -127,7 +140,7 @@ class CodeObject:
         return list(struct.iter_unpack(layout, self.image[offset : offset + size]))
 
     def _read_metadata(self) -> dict:
-        offset = next(offset for kind, offset, *_ in self._segments if kind == PT_NOTE)
+        offset = next(offset for kind, _, offset, *_ in self._segments if kind == PT_NOTE)
         name_size, size = struct.unpack_from("<II", self.image, offset)
         start = offset + 12 + (name_size + 3) // 4 * 4
         return msgpack.unpackb(self.image[start : start + size])
@@ -148,9 +161,9 @@ def read_kernel(metadata: dict, memory: bytearray, descriptor: int) -> Kernel:
     return Kernel(metadata[".name"], metadata, descriptor + entry, lds, scratch, kernarg, *settings)
 
 
-def image_at(address: int) -> bytes:
-    """The ELF file at a host address. It ends with its section headers."""
+def size_of_image_at(address: int) -> int:
+    """Of the ELF file at a host address. It ends with its section headers."""
     if ctypes.string_at(address, 4) != MAGIC:
         raise InvalidImage("the image is not an ELF file")
     sections_at, section_count = struct.unpack("<40xQ12xH2x", ctypes.string_at(address, 64))
-    return ctypes.string_at(address, sections_at + 64 * section_count)
+    return sections_at + 64 * section_count

@@ -1,9 +1,14 @@
 """Turns a kernel's disassembly into a program for the executor."""
 
 import ctypes
+import hashlib
 import re
-from bisect import bisect_left
-from functools import cache
+import zlib
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
 
 from . import decode_alu, decode_memory, native, rdna2
 from .code_object import CodeObject, Kernel
@@ -11,8 +16,9 @@ from .decode_sdwa import decode_sdwa
 from .errors import Unsupported
 from .operands import result, source
 from .syntax import Statement, Step, move, opcode
+from .toolchain import cached
 
-LINE = re.compile(r"^\t(.*?) *// ([0-9A-F]+): ([0-9A-F]{8})", re.MULTILINE)
+LINE = re.compile(r"^\t([^/\n]*)// ([0-9A-F]+): ([0-9A-F]{8})", re.MULTILINE)
 
 # Waits, scheduling hints and cache maintenance. Here each instruction completes before the next.
 NO_EFFECT = re.compile(
@@ -38,28 +44,59 @@ CONTROL = re.compile(
 
 
 class Program:
-    """A kernel and the functions that it may call, as an array of the executor's records."""
+    """A kernel and the functions that it may call, as an array of the executor's records.
+
+    They are kept on disk, for other processes and for other targets with the same machine code.
+    """
 
     def __init__(self, code: CodeObject, kernel: Kernel):
-        self.lines = []  # for each record, its instruction's address and text
-        steps = []
-        for address, text, encoding in instructions_of(code, kernel):
-            try:
-                decoded = decode(text, encoding, code.generation)
-            except Unsupported as error:
-                where = f"{kernel.name} ({code.target}) at {address:#x}"
-                raise Unsupported(f"{where}: {error} is not implemented: {text}") from None
-            steps += decoded
-            self.lines += [(address, text)] * len(decoded)
+        self._code, self._kernel = code, kernel
 
-        addresses = [address for address, _ in self.lines]
-        records = bytearray()
-        for address, (handler, offset, is_branch, tail) in zip(addresses, steps, strict=True):
-            if is_branch:
-                offset = min(bisect_left(addresses, address + offset), len(addresses) - 1)
-            records += native.INSTRUCTION_HEAD.pack(handler, address, offset) + tail
-        self.records = (ctypes.c_char * len(records)).from_buffer(records)
-        self.entry = bisect_left(addresses, kernel.entry)
+        def make(path: Path) -> None:
+            path.write_bytes(zlib.compress(records_of(code, kernel), level=1))
+
+        inputs = [decoder_version(), code.generation, code.digest, str(kernel.entry)]
+        stored = zlib.decompress(cached("program.z", inputs, make).read_bytes())
+        self.records = np.frombuffer(bytearray(stored), native.INSTRUCTION)
+        self.records["run"] = native.handlers()[self.records["run"]]
+        self.entry = int(np.searchsorted(self.records["address"], kernel.entry))
+
+    @cached_property
+    def lines(self) -> list[tuple[int, str]]:
+        """For each record, its instruction's address and text."""
+        return [
+            (address, text)
+            for address, text, encoding in instructions_of(self._code, self._kernel)
+            for _ in decode(text, encoding, self._code.generation)
+        ]
+
+
+@cache
+def decoder_version() -> bytes:
+    folder = Path(__file__).parent
+    files = sorted([*folder.glob("*.py"), *folder.glob("core/*")])
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+
+
+def records_of(code: CodeObject, kernel: Kernel) -> np.ndarray:
+    """With each opcode's number in place of its handler."""
+    generation, steps, addresses = code.generation, [], []
+    for address, text, encoding in instructions_of(code, kernel):
+        try:
+            decoded = decode(text, encoding, generation)
+        except Unsupported as error:
+            where = f"{kernel.name} ({code.target}) at {address:#x}"
+            raise Unsupported(f"{where}: {error} is not implemented: {text}") from None
+        steps += decoded
+        addresses += [address] * len(decoded)
+
+    records = np.frombuffer(bytearray().join(steps), native.INSTRUCTION)
+    records["address"] = addresses
+    branches = np.isin(records["run"], [opcode(name).number for name, _ in BRANCHES.values()])
+    targets = records["address"][branches] + records["offset"][branches]
+    places = np.searchsorted(records["address"], targets)
+    records["offset"][branches] = places.clip(max=len(records) - 1)
+    return records
 
 
 def instructions_of(code: CodeObject, kernel: Kernel):
@@ -71,15 +108,15 @@ def instructions_of(code: CodeObject, kernel: Kernel):
         address = start
         for text, digits, encoding in LINE.findall(code.functions[start]):
             address = int(digits, 16)
-            yield address, text, int(encoding, 16)
+            yield address, text.rstrip(), int(encoding, 16)
         yield address, "s_code_end", 0
 
 
 @cache
-def decode(text: str, encoding: int, generation: str) -> list[tuple[int, int, bool, bytes]]:
-    """For each step: its handler, its offset, whether that is a branch's, and the rest, packed."""
+def decode(text: str, encoding: int, generation: str) -> tuple[bytes, ...]:
+    """Each step's record, with no address yet, and with a branch's offset in bytes."""
     if NO_EFFECT.match(text):
-        return []
+        return ()
     if match := CONTROL.fullmatch(text):
         steps = [Step(match[1] or match[2] or match[3])]
     else:
@@ -91,10 +128,10 @@ def decode(text: str, encoding: int, generation: str) -> list[tuple[int, int, bo
             steps = decode_statement(statements[0], encoding, generation)
         for statement in statements:
             statement.finish()
-    return [
-        (opcode(step.name).handler, step.offset, step.name.startswith("branch"), step.pack_tail())
+    return tuple(
+        native.INSTRUCTION_HEAD.pack(opcode(step.name).number, 0, step.offset) + step.pack_tail()
         for step in steps
-    ]
+    )
 
 
 def decode_statement(statement: Statement, encoding: int, generation: str) -> list[Step]:
@@ -138,11 +175,15 @@ def decode_statement(statement: Statement, encoding: int, generation: str) -> li
 def unsupported_instructions(image: bytes) -> list[str]:
     """One line for each reason why some instruction of a code object could not be executed."""
     code = CodeObject(image)
+    with suppress(Unsupported):  # much quicker, where the programs are on disk
+        for kernel in code.kernels.values():
+            Program(code, kernel)
+        return []
     examples = {}
     for listing in code.functions.values():
         for text, _, encoding in LINE.findall(listing):
             try:
-                decode(text, int(encoding, 16), code.generation)
+                decode(text.rstrip(), int(encoding, 16), code.generation)
             except Unsupported as error:
-                examples.setdefault(str(error), text)
+                examples.setdefault(str(error), text.rstrip())
     return [f"{reason}: {text}" for reason, text in sorted(examples.items())]

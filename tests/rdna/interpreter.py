@@ -2,9 +2,10 @@
 
 import ctypes
 import struct
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from typing import BinaryIO
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from .code_object import CodeObject, Kernel
 from .decoder import Program
 from .errors import KernelFault, Unsupported
 from .footprint import Footprint
-from .memory import POISON, AddressSpace, Allocation
+from .memory import POISON, AddressSpace, Allocation, libc, map_copy, memory_file
 
 Shape = tuple[int, int, int]
 
@@ -27,8 +28,22 @@ DISPATCH_PACKET = struct.Struct("<4x3H2x3III32x")
 MAX_KERNARG_SIZE = 4096 + 256  # HIP's limit, and the hidden arguments
 
 # Parsing and decoding are shared by every load of the same bytes.
-code_object = cache(CodeObject)
+_parsed: dict[int, list[CodeObject]] = defaultdict(list)  # by size
 program = cache(Program)
+
+
+def code_object_at(address: int, size: int) -> CodeObject:
+    """Thousands of tests load megabytes, so they are compared in place, not copied or hashed."""
+    for code in _parsed[size]:
+        if libc.memcmp(address, code.image, size) == 0:
+            return code
+    _parsed[size].append(CodeObject(ctypes.string_at(address, size)))
+    return _parsed[size][-1]
+
+
+@lru_cache(maxsize=16)  # each is an open file
+def segments_file(code: CodeObject) -> BinaryIO:
+    return memory_file("module", code.unrelocated())
 
 
 @dataclass(eq=False)
@@ -65,20 +80,21 @@ class Interpreter:
         self._kernarg = self.memory.allocate("arguments", MAX_KERNARG_SIZE, writable=False)
 
     def load(self, code: CodeObject) -> Module:
-        allocation = self.memory.allocate("module", code.size_in_memory)
-        allocation.array()[:] = np.frombuffer(code.loaded_at(allocation.address), np.uint8)
+        host = map_copy(segments_file(code), code.size_in_memory)
+        allocation = self.memory.allocate("module", code.size_in_memory, host)
+        code.relocate(allocation.array(), allocation.address)
         return Module(code, allocation)
 
     def run(self, dispatch: Dispatch, record_footprint: bool = False) -> Footprint | None:
         decoded = program(dispatch.module.code, dispatch.kernel)
         regions = self.memory.regions()
         launch = self._prepare(dispatch)
-        launch.program = ctypes.addressof(decoded.records)
-        launch.program_size, launch.entry = len(decoded.lines), decoded.entry
+        launch.program = decoded.records.ctypes.data
+        launch.program_size, launch.entry = len(decoded.records), decoded.entry
         launch.regions, launch.region_count = regions.ctypes.data, len(regions)
         launch.record_footprint = record_footprint
         if self.mnemonics is not None:
-            counts = np.zeros(len(decoded.lines), np.uint64)
+            counts = np.zeros(len(decoded.records), np.uint64)
             launch.counts = counts.ctypes.data
 
         native.library().rdna_run(ctypes.byref(launch))

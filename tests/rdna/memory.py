@@ -11,6 +11,7 @@ import os
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cache
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,19 +20,25 @@ GUARD = 16 << 20  # at least this much lies between two allocations
 POISON = b"\xff"  # NaN in every float format, at any alignment
 POISON_SIZE = 32 << 20
 MAP_FIXED, MAP_NORESERVE = 0x10, 0x4000
+READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+
+def memory_file(name: str, contents: bytes) -> BinaryIO:
+    file = os.fdopen(os.memfd_create(name), "r+b")
+    file.write(contents)
+    file.flush()
+    return file
 
 
 @cache
-def poison_file() -> int:
-    descriptor = os.memfd_create("poison")
-    with os.fdopen(descriptor, "wb", closefd=False) as file:
-        file.write(POISON * POISON_SIZE)
-    return descriptor
+def poison_file() -> BinaryIO:
+    return memory_file("poison", POISON * POISON_SIZE)
 
 
 def map_pages(address: int | None, size: int, protection: int, flags: int, file: int) -> int:
@@ -45,9 +52,11 @@ def poison(address: int, size: int) -> None:
     """Maps poison copy-on-write, so that only the pages that are written take memory."""
     for offset in range(0, size, POISON_SIZE):
         piece = min(POISON_SIZE, size - offset)
-        map_pages(
-            address + offset, piece, mmap.PROT_READ | mmap.PROT_WRITE, MAP_FIXED, poison_file()
-        )
+        map_pages(address + offset, piece, READ_WRITE, MAP_FIXED, poison_file().fileno())
+
+
+def map_copy(file: BinaryIO, size: int) -> int:
+    return map_pages(None, size, READ_WRITE, 0, file.fileno())
 
 
 def map_poisoned(size: int) -> int:

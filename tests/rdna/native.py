@@ -7,11 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from .toolchain import compile_library
 
 FLAGS = [
     *("-std=c++20", "-fno-exceptions", "-fno-rtti", "-fvisibility=hidden", "-Wall", "-Werror"),
     *("-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-fno-strict-aliasing"),
+    *("-fomit-frame-pointer", "-fno-stack-protector"),
 ]
 
 ZERO, SINK, SCC, SAVED_EXEC, FLAT_SCRATCH, TEMPORARY_SGPR = 128, 130, 132, 133, 134, 136
@@ -27,10 +30,13 @@ NO_LANE = 0xFF
 OPERAND = struct.Struct("<HBBIQ")
 INSTRUCTION_HEAD = struct.Struct("<QIi")
 INSTRUCTION_TAIL = struct.Struct("<32s64sBBBBB3x32s")
+INSTRUCTION = np.dtype(
+    [("run", "u8"), ("address", "u4"), ("offset", "i4"), ("tail", f"V{INSTRUCTION_TAIL.size}")]
+)
 
 
 class Opcode(NamedTuple):
-    handler: int
+    number: int
     results: list[str]  # type names, such as "f32"; both lists are empty if it is irregular
     sources: list[str]
 
@@ -85,12 +91,22 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL(str(compile_library("executor.so", sources, FLAGS)))
 
 
-@cache
-def opcodes() -> dict[str, Opcode]:
+def opcode_entries() -> list[OpcodeEntry]:
     entries = POINTER(OpcodeEntry)()
     count = library().rdna_opcodes(ctypes.byref(entries))
+    return entries[:count]
+
+
+@cache
+def opcodes() -> dict[str, Opcode]:
     table = {}
-    for entry in entries[:count]:
+    for number, entry in enumerate(opcode_entries()):
         results, _, sources = entry.signature.decode().partition("=")
-        table[entry.name.decode()] = Opcode(entry.run, results.split(), sources.split())
+        table[entry.name.decode()] = Opcode(number, results.split(), sources.split())
     return table
+
+
+@cache
+def handlers() -> np.ndarray:
+    """The address of each opcode's function, by its number."""
+    return np.array([entry.run for entry in opcode_entries()], np.uint64)

@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ds4run.files import locked
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ds4run-rdna"
 DISASSEMBLER = "llvm-objdump-22"
 HIP_FLAGS = [
@@ -34,11 +36,11 @@ def cached(name: str, inputs: list[str | bytes], make: Callable[[Path], object])
     for item in inputs:
         digest.update(hashlib.sha256(item.encode() if isinstance(item, str) else item).digest())
     path = CACHE / digest.hexdigest()[:24] / name
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            make(Path(folder) / name)
-            (Path(folder) / name).replace(path)
+    with locked(path.with_name("lock")):  # two workers often want the same file at once
+        if not path.exists():
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                make(Path(folder) / name)
+                (Path(folder) / name).replace(path)
     return path
 
 

@@ -4,17 +4,23 @@ RDNA4 may keep host memory in its L2 cache, so only the system's scope reaches t
 """
 
 import re
+from functools import cache
 
 import pytest
 
 from ds4run.backends import targets
-from tests.rdna.interpreter import code_object
+from tests.rdna.code_object import CodeObject
 from tests.support.targets import prepare
 
 
-def machine_code(card, kernel):
+@cache
+def code_object(card):
     prepare(card)
-    code = code_object(targets.code_object_path(card).read_bytes())
+    return CodeObject(targets.code_object_path(card).read_bytes())
+
+
+def machine_code(card, kernel):
+    code = code_object(card)
     return re.sub(r" *//.*", "", code.functions[code.kernels[f"ds4run_{kernel}"].entry])
 
 

@@ -7,7 +7,7 @@ from ctypes import POINTER, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache
 
 from ..code_object import CodeObject
-from ..interpreter import code_object
+from ..interpreter import code_object_at
 
 IN_MEMORY = re.compile(r"memory://\d+#offset=(0x[0-9a-f]+)&size=(\d+)")
 
@@ -47,4 +47,4 @@ def loaded_below(address: int) -> tuple[int, str] | None:
 
 def read_code(uri: str) -> CodeObject:
     address, size = IN_MEMORY.fullmatch(uri).groups()
-    return code_object(ctypes.string_at(int(address, 16), int(size)))
+    return code_object_at(int(address, 16), int(size))

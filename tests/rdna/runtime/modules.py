@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from hip import hip
 
-from ..code_object import CodeObject, InvalidImage, Kernel, image_at
+from ..code_object import CodeObject, InvalidImage, Kernel, size_of_image_at
 from ..footprint import Footprint
-from ..interpreter import Dispatch, Module, Shape, code_object
+from ..interpreter import Dispatch, Module, Shape, code_object_at
 from .devices import MAX_GRID, MAX_LDS, MAX_THREADS
 from .scheduler import Work
 from .status import Refusal, Status, Unsigned, call, expect, put, require
@@ -37,7 +37,7 @@ class Launched(NamedTuple):
 def load_module(runtime, result, image):
     require(image, "the image is null")
     try:
-        code = code_object(image_at(image))
+        code = code_object_at(image, size_of_image_at(image))
     except InvalidImage as error:
         raise Refusal(Status.hipErrorInvalidImage, str(error)) from None
     if not code.runs_on(runtime.device.processor):
