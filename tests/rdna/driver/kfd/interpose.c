@@ -1,8 +1,10 @@
-// The functions of libc and libdrm through which ROCr reaches the driver.
+// The functions of libc and libdrm through which ROCr reaches the driver, and ROCr's own wait.
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <hsa/amd_hsa_signal.h>
+#include <hsa/hsa.h>
 #include <libdrm/amdgpu.h>
 #include <libdrm/amdgpu_drm.h>
 #include <limits.h>
@@ -89,4 +91,17 @@ EXPORT int ioctl(int fd, unsigned long request, ...) {
     if (!is_device_file(fd)) return syscall(SYS_ioctl, fd, request, args);
     errno = answer_ioctl(request, args);
     return errno ? -1 : 0;
+}
+
+// ROCr would spin until the card has finished, which takes a core from the thread that is the card.
+EXPORT hsa_signal_value_t hsa_signal_wait_scacquire(hsa_signal_t signal,
+                                                    hsa_signal_condition_t condition,
+                                                    hsa_signal_value_t value, u64 timeout,
+                                                    hsa_wait_state_t hint) {
+    static _Atomic(typeof(hsa_signal_wait_scacquire)*) real;
+    if (!real) real = dlsym(dlopen("libhsa-runtime64.so.1", RTLD_LAZY | RTLD_NOLOAD), __func__);
+    if (condition == HSA_SIGNAL_CONDITION_LT && timeout == UINT64_MAX) {
+        while (((amd_signal_t*)signal.handle)->value >= value) usleep(200);
+    }
+    return real(signal, condition, value, timeout, hint);
 }
