@@ -45,10 +45,20 @@ def check_nvrtc() -> None:
 
 
 def check_answer() -> None:
-    command = [Path(sys.executable).with_name("ds4run"), "generate", "--temp", "0", "-n", "12"]
-    reply = subprocess.check_output([*command, "-p", "What is the capital of France?"], text=True)
-    print(reply, end="")
-    assert "Paris" in reply
+    """The default model is converted at first use, and is then found with no network."""
+    program = Path(sys.executable).with_name("ds4run")
+    question = "What is the capital of France?"
+    reply = run([program, "generate", "--temp", "0", "-n", "12", "-p", question])
+    assert "Paris" in reply.stdout
+    assert "Converting" in reply.stderr
+    assert "granitemoe" in run([program, "inspect"], HF_HUB_OFFLINE="1").stdout
+
+
+def run(command: list[str | Path], **environment: str) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    print(done.stderr + done.stdout, end="")
+    assert done.returncode == 0 and "Traceback" not in done.stderr
+    return done
 
 
 if __name__ == "__main__":
