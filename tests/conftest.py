@@ -1,5 +1,6 @@
 """Makes the back end a parameter: a test that takes `target`, `device` or `rig` runs on each."""
 
+import gc
 import os
 from contextlib import closing
 from functools import cache
@@ -59,6 +60,17 @@ def pytest_configure(config):
         if not checked:
             raise pytest.UsageError("--every-kernel needs an AMD target in --targets")
         config.pluginmanager.register(EveryKernel(checked, targets.prepare))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The tests and the oracles' modules are millions of objects, which live to the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

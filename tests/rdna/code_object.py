@@ -50,16 +50,16 @@ class Kernel:
     resources2: int
     properties: int
 
-    @property
+    @cached_property
     def arguments(self) -> list[dict]:
         """Those that the caller passes."""
         return [a for a in self.metadata.get(".args", []) if not is_hidden(a)]
 
-    @property
+    @cached_property
     def hidden_arguments(self) -> list[dict]:
         return [a for a in self.metadata.get(".args", []) if is_hidden(a)]
 
-    @property
+    @cached_property
     def argument_size(self) -> int:
         return max((a[".offset"] + a[".size"] for a in self.arguments), default=0)
 

@@ -1,6 +1,7 @@
 """Runs single operations on a back end, in a way that shows stray and missing writes."""
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -24,6 +25,11 @@ class SeparateAllocations(Arena):
         address = self._backend.allocate(poison.nbytes)
         self._backend.write(address, poison)
         return Array.at(address, shape, dtype)
+
+
+@lru_cache(maxsize=512)  # a test's cases come again, with the same seed, for each target
+def _decoded(blocks, shape, kind):
+    return dequantize(np.frombuffer(blocks, np.uint8).reshape(shape), kind)
 
 
 class Rig:
@@ -54,7 +60,7 @@ class Rig:
     def weights(self, kind, *shape):
         """Random blocks, and what numpy decodes them to, in float64."""
         blocks = random_blocks(kind, shape, shape[-1] ** -0.5, self.rng)
-        return blocks, dequantize(blocks, kind).astype(np.float64)
+        return blocks, _decoded(blocks.tobytes(), blocks.shape, kind).astype(np.float64)
 
     def matrix(self, kind, rows, columns):
         blocks, values = self.weights(kind, rows, columns)
