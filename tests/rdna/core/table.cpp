@@ -26,19 +26,21 @@ void Table::add(const char* name, const char* const* types, Handler run) const {
     }
 }
 
+// At load, because the threads of two mock cards may ask for the table at the same time.
+__attribute__((constructor)) static void define_all() {
+    define_comparisons();
+    define_control();
+    define_conversions();
+    define_cross_lane();
+    define_float();
+    define_integer();
+    define_matrix();
+    define_memory();
+    define_packed();
+    define_scalar();
+}
+
 extern "C" __attribute__((visibility("default"))) int rdna_opcodes(const Opcode** table) {
-    if (count == 0) {
-        define_comparisons();
-        define_control();
-        define_conversions();
-        define_cross_lane();
-        define_float();
-        define_integer();
-        define_matrix();
-        define_memory();
-        define_packed();
-        define_scalar();
-    }
     *table = opcodes;
     return count;
 }
