@@ -68,6 +68,15 @@ def test_one_format(rig, kind, precise, tokens):
 
 
 @cases.every_format
+def test_one_format_pair_by_pair(rig, kind):
+    """As NVIDIA takes a few tokens. Some formats have another kernel for that than for one."""
+    rig.tune(lone_tokens=2)
+    dim, hidden = cases.ragged_width(kind, 200), cases.ragged_width(kind, 100)
+    shape = ExpertShape(4, dim, hidden, kind, kind, kind)
+    assert layer_error(rig, shape, hot_and_cold(2)) < limit_for(False, kind)
+
+
+@cases.every_format
 def test_one_format_in_wide_tiles(rig, kind):
     rig.tune(narrow_pairs=0)
     dim, hidden = cases.ragged_width(kind, 200), cases.ragged_width(kind, 100)
