@@ -50,6 +50,14 @@ class _Drafted(NamedTuple):
     seconds: float
 
 
+_Occasion = tuple[int, int, int]
+
+
+def _occasion(rows: int, request: Request) -> _Occasion:
+    """What a reply's draft depends on. Its history only ever grows."""
+    return rows, len(request.history), request.most
+
+
 class Speculation:
     def __init__(
         self,
@@ -66,8 +74,7 @@ class Speculation:
         self._plain_steps = 0  # in a row
         self._may_pay = False  # whether the next step is to be planned before its launch
         self._unplanned: tuple[int, list[Request]] | None = None  # a step's rows and requests
-        # For one reply, with the length of the history that they follow.
-        self._early: WeakKeyDictionary[Sampler, tuple[int, _Drafted]] = WeakKeyDictionary()
+        self._early: WeakKeyDictionary[Sampler, tuple[_Occasion, _Drafted]] = WeakKeyDictionary()
         self._started = 0.0
 
     def accept(self, sampler: Sampler, token: int) -> int | None:
@@ -102,12 +109,12 @@ class Speculation:
 
         It is skipped unless the last step had a draft, and so the next will probably have one.
         """
-        length = len(sampler.history)
         has_drafted = sampler in self._ahead and not self._plain_steps
-        if not (has_drafted and (most := self._room(1, length - 1, end))):
+        if not (has_drafted and (most := self._room(1, len(sampler.history) - 1, end))):
             return
+        request = Request(sampler, slot, most)
         with suppress(Exception):  # `extend` then tries again, and has a job to tell
-            self._early[sampler] = length, self._timed_draft(1, [Request(sampler, slot, most)])
+            self._early[sampler] = _occasion(1, request), self._timed_draft(1, [request])
 
     def extend(
         self, spans: Sequence[Span], samplers: Sequence[Sampler | None], ends: Sequence[int]
@@ -127,7 +134,7 @@ class Speculation:
         elif requests:
             asked = list(requests.values())
             drafts, seconds = self._take_early(rows, asked[0]) or self._timed_draft(rows, asked)
-            lengths = self.policy.lengths(rows, drafts)
+            lengths = self.policy.lengths(rows, drafts) if drafts else []
             for index, draft, length in zip(requests, drafts, lengths, strict=False):
                 extended[index] = spans[index].with_draft(draft.tokens[:length], seconds)
             if any(lengths):
@@ -161,10 +168,8 @@ class Speculation:
         return max(min(MOST_ROWS - rows, min(end, self._context) - start - 1), 0)
 
     def _take_early(self, rows: int, request: Request) -> _Drafted | None:
-        length, early = self._early.pop(request.reply, (0, None))
-        if not early or rows > 1 or length != len(request.history):
-            return None
-        return early if all(len(each.tokens) <= request.most for each in early.drafts) else None
+        made_for, early = self._early.pop(request.reply, (None, None))
+        return early if made_for == _occasion(rows, request) else None
 
     def _timed_draft(self, rows: int, requests: list[Request]) -> _Drafted:
         began, drafts = self._clock(), self._draft(rows, requests)
