@@ -49,7 +49,8 @@ def row_checks(modes: list[Mode]) -> Iterator[Check]:
             if Mode.MATRIX in modes:
                 yield Check("attention", f"{case}, {kv_type}", work, HALF_ERROR, Mode.MATRIX)
     if Mode.MATRIX in modes:
-        yield Check("attention", "long prompt, q8_0", _widened_prompt, HALF_ERROR, Mode.MATRIX)
+        work = partial(_attention, "q8_0", ATTEND_DIMS[0], (LEAST_WIDENING_TOKENS,))
+        yield Check("attention", "long prompt, q8_0", work, HALF_ERROR, Mode.MATRIX)
     yield Check("attention", "window, long prompt", _prompt_past_ring, HALF_ERROR)
     for mode in (mode for mode in modes if mode is not Mode.DOT):
         yield Check("attention", "multi-head latent", _multi_head_latent, HALF_ERROR, mode)
@@ -137,14 +138,6 @@ def _attention(kv_type: str, dim: int, batches: tuple[int, ...], trial: Trial) -
         out = attend(trial.queue, queries, cache, places, dim**-0.5)
         results += _projected(trial, out) if tokens == 1 else trial.read(out.values)
     return results
-
-
-def _widened_prompt(trial: Trial) -> Arrays:
-    """Both of its pages are the same one."""
-    tokens, dim = LEAST_WIDENING_TOKENS, ATTEND_DIMS[0]
-    cache, places = _filled_cache(trial, dim, "q8_0"), trial.places(3, tokens)
-    queries = trial.put(trial.normal(tokens, _KV_HEADS * dim))
-    return trial.read(attend(trial.queue, queries, cache, places, dim**-0.5).values)
 
 
 def _windowed(kv_type: str, dim: int, trial: Trial) -> Arrays:

@@ -52,6 +52,11 @@ def hot_and_cold(tokens):
     return np.array([[2, 0] if token % 6 == 1 else [3, 2] for token in range(tokens)])
 
 
+def ragged_shape(kind):
+    dim, hidden = cases.ragged_width(kind, 200), cases.ragged_width(kind, 100)
+    return ExpertShape(4, dim, hidden, kind, kind, kind)
+
+
 def limit_for(precise, *kinds):
     exact = precise or all(kind in FLOAT_FORMATS for kind in kinds)
     return cases.FLOAT_ERROR if exact else Q8_LAYER_ERROR
@@ -62,26 +67,20 @@ def limit_for(precise, *kinds):
 @pytest.mark.parametrize("tokens", [1, 5, 33])
 def test_one_format(rig, kind, precise, tokens):
     rig.queue.precise = precise
-    dim, hidden = cases.ragged_width(kind, 200), cases.ragged_width(kind, 100)
-    shape = ExpertShape(4, dim, hidden, kind, kind, kind)
-    assert layer_error(rig, shape, hot_and_cold(tokens)) < limit_for(precise, kind)
+    assert layer_error(rig, ragged_shape(kind), hot_and_cold(tokens)) < limit_for(precise, kind)
 
 
 @cases.every_format
 def test_one_format_pair_by_pair(rig, kind):
     """As NVIDIA takes a few tokens. Some formats have another kernel for that than for one."""
     rig.tune(lone_tokens=2)
-    dim, hidden = cases.ragged_width(kind, 200), cases.ragged_width(kind, 100)
-    shape = ExpertShape(4, dim, hidden, kind, kind, kind)
-    assert layer_error(rig, shape, hot_and_cold(2)) < limit_for(False, kind)
+    assert layer_error(rig, ragged_shape(kind), hot_and_cold(2)) < limit_for(False, kind)
 
 
 @cases.every_format
 def test_one_format_in_wide_tiles(rig, kind):
     rig.tune(narrow_pairs=0)
-    dim, hidden = cases.ragged_width(kind, 200), cases.ragged_width(kind, 100)
-    shape = ExpertShape(4, dim, hidden, kind, kind, kind)
-    assert layer_error(rig, shape, hot_and_cold(33)) < limit_for(False, kind)
+    assert layer_error(rig, ragged_shape(kind), hot_and_cold(33)) < limit_for(False, kind)
 
 
 @cases.every_format
