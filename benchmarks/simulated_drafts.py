@@ -4,7 +4,9 @@ Random weights accept nothing. So the reply is forced to follow the benchmark's 
 it has been sampled as usual. The real drafter runs, and then each of its guesses is replaced: by
 the right token at the stated rate, and otherwise by another of the same topic.
 
-The row of idle layers has them loaded and filling their cache, but never asked for a draft.
+An engine with the layers and one without take turns, since a host's speed drifts by more than a
+poor drafter costs. A row is the round of the median gain. That of idle layers has them loaded and
+filling their cache, but never asked for a draft.
 
 The last columns are what the policy has measured, in plain steps: one pass of the drafter, and a
 step that verifies 1, 2 or 3 drafted tokens.
@@ -12,9 +14,11 @@ step that verifies 1, 2 or 3 drafted tokens.
 
 import random
 import time
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from statistics import median_low
 from unittest import mock
 
 import click
@@ -32,9 +36,9 @@ from ds4run.synthetic import workload
 
 
 class Simulated(LayerDrafter):
-    def __init__(self, model, stream, acceptance):
+    def __init__(self, model, stream, acceptance, seed):
         super().__init__(model.stage, model.blueprint.model.draft)
-        self._stream, self._acceptance, self._rng = stream, acceptance, random.Random(0)
+        self._stream, self._acceptance, self._rng = stream, acceptance, random.Random(seed)
         self.lost = 0  # guesses whose logits were not numbers, which took their time all the same
 
     def _guess(self, drafts):
@@ -47,22 +51,35 @@ class Simulated(LayerDrafter):
         return list(map(forced, drafts, super()._guess(drafts)))
 
 
-def decode(session, stream, prompt, settling, steps):
-    """Tokens a second, and the statistics of the timed ones."""
-    choose = Sampler.choose
+@dataclass(frozen=True)
+class Reply:
+    stream: list[int]
+    prompt: int
+    settling: int
+    steps: int
 
-    def scripted(sampler, logits, token):
-        return replace(choose(sampler, logits, token), token=stream[len(sampler.history)])
+    def time(self, session):
+        """Tokens a second, and the statistics of the timed ones."""
+        choose = Sampler.choose
 
-    session.reset()
-    with mock.patch.object(Sampler, "choose", scripted):
-        reply = session.generate(stream[:prompt], temperature=0)
-        for _ in range(settling):
-            next(reply)
-        before, started = session.stats, time.perf_counter()
-        for _ in range(steps):
-            next(reply)
-        return steps / (time.perf_counter() - started), session.stats - before
+        def scripted(sampler, logits, token):
+            return replace(choose(sampler, logits, token), token=self.stream[len(sampler.history)])
+
+        session.reset()
+        with mock.patch.object(Sampler, "choose", scripted):
+            reply = session.generate(self.stream[: self.prompt], temperature=0)
+            for _ in range(self.settling):
+                next(reply)
+            before, started = session.stats, time.perf_counter()
+            for _ in range(self.steps):
+                next(reply)
+            seconds, stats = time.perf_counter() - started, session.stats - before
+            reply.close()
+        return self.steps / seconds, stats
+
+    def warm(self, session):
+        loaded_model(session.engine).prepare_to_measure()
+        replace(self, steps=1).time(session)
 
 
 def record_graphs(stage):
@@ -76,6 +93,28 @@ def record_graphs(stage):
 def costs(speculation):
     (drafter,) = speculation.drafters.values()
     return " | ".join(f"{cost:.2f}" for cost in (drafter.of(1), *speculation.policy._costs[2:5]))
+
+
+def time_drafts(session, reply, rate, seed):
+    """Tokens a second, and the table's last cells. With no rate the layers are idle."""
+    model, speculation = loaded_model(session.engine), None
+    if rate is not None:
+        drafter = Simulated(model, reply.stream, rate, seed)
+        cheap = model.stage.is_resident_gpu
+        speculation = Speculation([drafter], len(reply.stream), rows_are_cheap=cheap)
+    model.batcher._speculation = speculation
+    speed, stats = reply.time(session)
+    if not speculation:
+        return speed, "|"
+    if drafter.lost:
+        click.echo(f"{drafter.lost} of the drafter's rows were not numbers.", err=True)
+    return speed, f"{stats.drafted_tokens} | {stats.accepted_tokens} | {costs(speculation)}"
+
+
+def cache_beside_layers(open_session, plan, draft):
+    """The draft layers have to make do with the same memory."""
+    with open_session(plan.experts, draft=draft) as session:
+        return plan.experts - (session.engine.plan.dense - plan.dense)
 
 
 def plot(gains, rates, title, path):
@@ -99,45 +138,45 @@ def plot(gains, rates, title, path):
 @click.option("--prompt", default=512, show_default=True)
 @click.option("--settling", default=256, show_default=True, help="Untimed tokens.")
 @click.option("--steps", default=512, show_default=True, help="Timed tokens.")
+@click.option("--rounds", default=3, show_default=True)
+@click.option("--apart", is_flag=True, help="Take no turns, for a model that does not fit twice.")
 @click.option("--plot", "picture", type=click.Path(dir_okay=False, path_type=Path))
-def main(model, draft, device, caches, acceptance, prompt, settling, steps, picture):
+def main(model, draft, device, caches, acceptance, prompt, settling, steps, rounds, apart, picture):
     rates, gains = [float(each) for each in acceptance.split(",")], {}
     context = prompt + settling + steps + 16
+    open_session = partial(ds4run.Session, model, device, context)
     print("| Cache | Acceptance | Tokens/s | Gain | Drafted | Accepted | Pass | 1 | 2 | 3 |")
     for cache in caches.split(","):
-        with ds4run.Session(model, device, context, cache, draft="none") as session:
-            loaded_model(session.engine).prepare_to_measure()
-            stream = workload(context, session.tokenizer.vocab_size).tolist()
-            decode(session, stream, prompt, 1, settling)
-            plain, _ = decode(session, stream, prompt, settling, steps)
-            # The draft layers have to make do with the same memory.
-            dense, experts = session.engine.plan.dense, session.engine.plan.experts
-            is_cached = session.engine.plan.placement != "resident"
-        print(f"| {cache} | no drafts | {plain:.1f} | | | |", flush=True)
-        if is_cached:
-            with ds4run.Engine(model, device, context, experts, draft=draft) as engine:
-                experts -= engine.plan.dense - dense
-        size = experts if is_cached else cache
-        with ds4run.Session(model, device, context, size, draft=draft) as session:
-            loaded = loaded_model(session.engine)
-            loaded.prepare_to_measure()
-            decode(session, stream, prompt, 1, settling)
+        with ExitStack() as sessions:
+            plain = sessions.enter_context(open_session(cache, draft="none"))
+            plan, title = plain.engine.plan, f"{model.stem} on {plain.engine.device}"
+            stream = workload(context, plain.tokenizer.vocab_size).tolist()
+            reply = Reply(stream, prompt, settling, steps)
+            reply.warm(plain)
+            speeds = [reply.time(plain)[0] for _ in range(rounds * apart)]
+            if apart:
+                sessions.close()
+
+            is_resident = plan.placement == "resident"
+            size = cache if is_resident else cache_beside_layers(open_session, plan, draft)
+            drafting = sessions.enter_context(open_session(size, draft=draft))
+            reply.warm(drafting)
+            loaded = loaded_model(drafting.engine)
             loaded.worker.call(partial(record_graphs, loaded.stage))
-            loaded.batcher._speculation = None
-            idle, _ = decode(session, stream, prompt, settling, steps)
-            print(f"| {cache} | idle layers | {idle:.1f} | {idle / plain:.2f} | | |", flush=True)
-            for rate in rates:
-                drafter = Simulated(loaded, stream, rate)
-                speculation = Speculation([drafter], context)
-                loaded.batcher._speculation = speculation
-                speed, stats = decode(session, stream, prompt, settling, steps)
-                gains.setdefault(cache, []).append(speed / plain)
-                counts = f"{stats.drafted_tokens} | {stats.accepted_tokens} | {costs(speculation)}"
-                row = f"{cache} | {rate:.0%} | {speed:.1f} | {speed / plain:.2f} | {counts}"
-                print(f"| {row} |", flush=True)
-                if drafter.lost:
-                    click.echo(f"{drafter.lost} of the drafter's rows were not numbers.", err=True)
-            title = f"{model.stem} on {session.engine.device}"
+            runs = {rate: [] for rate in (None, *rates)}
+            for turn in range(rounds):
+                if not apart:
+                    speeds.append(reply.time(plain)[0])
+                for rate, own in runs.items():
+                    speed, cells = time_drafts(drafting, reply, rate, seed=turn)
+                    own.append((speed / speeds[turn], speed, cells))
+
+        medians = {rate: median_low(own) for rate, own in runs.items()}
+        print(f"| {cache} | no drafts | {median_low(speeds):.1f} | | | |")
+        for rate, (gain, speed, cells) in medians.items():
+            name = "idle layers" if rate is None else f"{rate:.0%}"
+            print(f"| {cache} | {name} | {speed:.1f} | {gain:.3f} | {cells} |", flush=True)
+        gains[cache] = [medians[rate][0] for rate in rates]
     if picture:
         plot(gains, rates, title, picture)
 

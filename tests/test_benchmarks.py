@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from click.testing import CliRunner
 from gguf import GGMLQuantizationType as Q
 
@@ -25,10 +26,11 @@ def test_the_comparison_runs(tmp_path):
     assert set(rows[2]["medians"]) == {"2 eval", "2 generate", "2 served"}
 
 
-def test_simulated_drafts_are_accepted_as_stated(tmp_path, monkeypatch):
+@pytest.mark.parametrize("turns", ["--rounds 2", "--rounds 1 --apart"])
+def test_simulated_drafts_are_accepted_as_stated(tmp_path, monkeypatch, turns):
     make_every_draft_pay(monkeypatch, longest=2)
     model = write_random_model(tmp_path / "m.gguf", "qwen3.6", formats=Q.Q8_0, vocab=4096)
-    flags = "--device cpu --acceptance 0,1 --prompt 8 --settling 4 --steps 12"
+    flags = f"--device cpu --acceptance 0,1 --prompt 8 --settling 4 --steps 12 {turns}"
     picture = tmp_path / "gain.png"
     result = CliRunner().invoke(
         simulated_drafts.main, [str(model), *flags.split(), "--plot", str(picture)]

@@ -68,6 +68,7 @@ class DeviceStage:
         self.limits = blueprint.limits
         self._plan, self._expert_memory = blueprint.plan, blueprint.expert_memory
         self._experts_a_layer = blueprint.model.sizes.experts
+        self.is_resident_gpu = backend.traits.gpu and blueprint.plan.placement == "resident"
         self._defers = blueprint.deferred_inputs.size > 0
         self._kept: dict[int, KeptRow] = {}  # of the last step with drafts
         self._unsound = False  # whether a pass failed inside a layer
@@ -261,9 +262,8 @@ class DeviceStage:
 
     def _is_recorded(self, shape: Shape) -> bool:
         """A cache's prompts wait for PCIe and not for Python, and can be cancelled meanwhile."""
-        is_resident = self._plan.placement == "resident"
         if shape.is_prompt:
-            return self.backend.traits.gpu and is_resident and shape.rows <= _PADDED_ROWS
+            return self.is_resident_gpu and shape.rows <= _PADDED_ROWS
         return self.experts.is_replayable and not self._unchecked
 
     def _write_inputs(self, spans: Sequence[Span], shape: Shape) -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from ds4run.engine.drafts.lookup import Lookup, LookupDrafter, MatchChances
 from ds4run.engine.drafts.neural import Guess, NeuralDrafter
+from ds4run.engine.drafts.policy import DraftPolicy
 from ds4run.engine.drafts.speculation import Speculation
 from ds4run.engine.sampling import Sampler, Sampling
 from ds4run.engine.stage import Span
@@ -131,6 +132,30 @@ def test_a_drafter_that_has_come_to_pay_is_taken_up_again():
     assert device.gain(speculation) < 1
     drafter.acceptance = 0.9
     assert device.gain(speculation) > 1.5
+
+
+def test_a_poor_drafter_gets_few_trials():
+    device = Device(row_cost=0.5)
+    speculation = device.speculation(Guessing(device, acceptance=0.1, pass_cost=0.3))
+    device.gain(speculation)
+    assert 0.995 < device.gain(speculation) < 1
+
+
+@pytest.mark.parametrize(("rows_are_cheap", "length"), [(False, 0), (True, 1)])
+def test_a_middling_draft_is_tried_only_where_rows_are_cheap(rows_are_cheap, length):
+    assert DraftPolicy(rows_are_cheap).plan(1, [[0.4]]).lengths == [length]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_drafts_return_soon_after_a_spell_of_slow_rows(seed):
+    device = Device(row_cost=0.2)
+    device.rng.seed(seed)
+    speculation = device.speculation(Guessing(device, acceptance=0.8, pass_cost=0.05))
+    device.gain(speculation)
+    device.row_cost = 3
+    device.gain(speculation, steps=100)
+    device.row_cost = 0.2
+    assert device.gain(speculation) > 1.25
 
 
 def test_drafts_grow_again_after_bad_luck_with_their_later_tokens():

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import ceil
 from statistics import median_low
 
 from ds4run.engine.drafts.drafter import Draft, Drafter
@@ -11,14 +12,17 @@ from ds4run.launch.activations import FEW_TOKENS
 MOST_ROWS = FEW_TOKENS  # up to which each row has the bits that it gets alone
 
 # Of a further row, in single steps, until measured. Resident on an H200 it is 0.2 to 0.35, and with
-# a small cache or on two cores about 0.5.
-_FIRST_ROW_COST = 0.45
+# a small cache or on two cores about 0.5. Drafts that would not pay at this cost never measure it.
+_FIRST_ROW_COST, _FIRST_CHEAP_ROW_COST = 0.45, 0.22
 _LEAST_GAIN = 1.04
 _MOST_DRAFTS_IN_A_ROW = 48  # and then a plain step is timed again
-_FORGETTING_STEPS = 64  # without a draft for each timing that is dropped, so that it is tried again
+_FORGETTING_STEPS = 64  # without a draft, for half of the timings to go: they may have been unlucky
 
 _FIRST_PASS_COST = 0.15  # of a drafter, until measured: one layer of some 40, and the head
-_TRIAL_SHARE = 0.01  # of the time, for drafts that are made only to see how good they are
+
+# Of the time, for drafts that are made only to see how good they are. Between these bounds it
+# follows their chance, and is greatest from about where the cheapest drafts begin to pay.
+_LEAST_TRIAL_SHARE, _MOST_TRIAL_SHARE, _PROMISING_CHANCE = 0.0025, 0.01, 0.6
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,10 @@ class DrafterCost:
             self._timings.append(cost / passes)
             self._pass = median_low(self._timings)
 
-    def affords_trial(self) -> bool:
-        """Called in each step without drafts."""
-        self._savings += _TRIAL_SHARE
+    def affords_trial(self, chance: float) -> bool:
+        """Called in each step without drafts, with the chance of a draft's first token."""
+        share = _MOST_TRIAL_SHARE * min(chance / _PROMISING_CHANCE, 1)
+        self._savings += max(share, _LEAST_TRIAL_SHARE)
         return 0 < self.of(1) <= self._savings
 
 
@@ -59,7 +64,8 @@ class DraftPolicy:
     All figures are medians, since the system may stall any one step.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rows_are_cheap: bool) -> None:
+        self._first_row_cost = _FIRST_CHEAP_ROW_COST if rows_are_cheap else _FIRST_ROW_COST
         self._units: deque[float] = deque(maxlen=3)  # the seconds of a cost of 1, in plain steps
         self._timings: deque[tuple[int, float]] = deque(maxlen=31)  # rows and cost, with drafts
         self._recorded: set[tuple[int, bool]] = set()  # the kinds of step that have run
@@ -114,7 +120,8 @@ class DraftPolicy:
             self._units.append(seconds / self._costs[rows])
             self._plain_steps += 1
             if self._timings and self._plain_steps % _FORGETTING_STEPS == 0:
-                self._timings.popleft()
+                for _ in range(ceil(len(self._timings) / 2)):
+                    self._timings.popleft()
                 self._is_stale = True
         elif drafted and self._units:
             self._timings.append((rows, seconds / median_low(self._units)))
@@ -128,7 +135,7 @@ class DraftPolicy:
     def _estimate(self) -> list[float]:
         """By rows. A size with few timings of its own follows the others' cost of a row."""
         row_costs = [(cost - 1) / (rows - 1) for rows, cost in self._timings]
-        row_cost = max(median_low([_FIRST_ROW_COST, *row_costs]), 0)
+        row_cost = max(median_low([self._first_row_cost, *row_costs]), 0)
 
         def cost_of(size: int) -> float:
             own = [max(cost, 1) for rows, cost in self._timings if rows == size]

@@ -64,8 +64,10 @@ class Speculation:
         drafters: Sequence[Drafter],
         context: int,
         clock: Callable[[], float] = time.perf_counter,
+        rows_are_cheap: bool = False,
     ) -> None:
-        self.policy = DraftPolicy()
+        """`rows_are_cheap` is for a GPU that holds all experts."""
+        self.policy = DraftPolicy(rows_are_cheap)
         self.drafters = {drafter: DrafterCost(drafter) for drafter in drafters}
         self._context, self._clock = context, clock
         # For each reply, those that its sequence does not hold yet.
@@ -188,8 +190,8 @@ class Speculation:
         lengths = [length and length + _BEYOND_THE_PLAN for length in plan.lengths]
         if any(lengths):
             return _Order(drafter, lengths, plan.least_chance, is_trial=False)
-        able = (each for each in self.drafters if chances[each][0])
-        if tried := [each for each in able if self.drafters[each].affords_trial()]:
+        firsts = {each: own[0][0] for each, own in chances.items() if own[0]}
+        if tried := [each for each in firsts if self.drafters[each].affords_trial(firsts[each])]:
             return _Order(tried[0], [1, *lengths[1:]], plan.least_chance, is_trial=True)
         return None
 

@@ -41,8 +41,8 @@ class OneDevice(Runner):
         return self.station.stage
 
     def batcher(self, pool: SequencePool) -> Batcher:
-        found = self.station.drafters
-        speculation = Speculation(found, self.plan.context) if found else None
+        found, cheap = self.station.drafters, self.station.stage.is_resident_gpu
+        speculation = Speculation(found, self.plan.context, rows_are_cheap=cheap) if found else None
         return Batcher(self.station.stage, pool, speculation)
 
     def activate(self) -> None:
