@@ -18,12 +18,13 @@ from ds4run.launch.queue import Queue
 from ds4run.tensor_types import GGML_QUANT_SIZES
 
 BLOCK_THREADS = 256
+RESIDENT_BLOCKS = 4 * 132  # that an H100 holds at once
 
 _BUSY_LANES = 1 << 16  # two blocks for each of an H100's multiprocessors, and six for Strix Halo's
 
 # What the blocks that an H100 holds at once may prefetch between them. Its L2 cache has two halves
 # of 25 MB. V4 Flash's two output projections, of 36 MB each, are 5 us slower with it on an H200.
-_RESIDENT_BLOCKS, _PREFETCHED_BYTES = 4 * 132, 20 << 20
+_PREFETCHED_BYTES = 20 << 20
 
 # Tokens times weights, from which a step's tiles repay their three launches on an H200.
 _STEP_TILE_PRODUCTS = 3 << 26
@@ -75,7 +76,7 @@ def _dense_lanes(queue: Queue, weights: Matrix) -> int:
 
 def may_prefetch(blocks: int, block_bytes: int) -> bool:
     """Whether a launch's blocks are to ask for their weights while the one before it runs."""
-    return min(blocks, _RESIDENT_BLOCKS) * block_bytes <= _PREFETCHED_BYTES
+    return min(blocks, RESIDENT_BLOCKS) * block_bytes <= _PREFETCHED_BYTES
 
 
 def zeros(queue: Queue, rows: int, columns: int, out: Array | None = None) -> Array:

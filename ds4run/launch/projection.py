@@ -8,13 +8,13 @@ from ds4run.backends.formats import ExpertFormat, row_bytes
 from ds4run.backends.instances import instance
 from ds4run.launch import tiles
 from ds4run.launch.activations import Activations, dot_layout, tile_layout
-from ds4run.launch.dense import BLOCK_THREADS, may_prefetch, team_lanes
+from ds4run.launch.dense import BLOCK_THREADS, RESIDENT_BLOCKS, may_prefetch, team_lanes
 from ds4run.launch.memory import Array, ceil_div
 from ds4run.launch.queue import Queue
 from ds4run.launch.routing import SortedPairs
 from ds4run.launch.signatures import Argument, Field, constant
 
-_RESIDENT_LANES = 1 << 17  # four blocks for each of an H100's multiprocessors
+_RESIDENT_LANES = RESIDENT_BLOCKS * BLOCK_THREADS
 
 # A longer list of pairs, whose length may be known only on the device, is looped over.
 _LEADERS_AT_ONCE = 256
