@@ -145,7 +145,7 @@ class Batcher:
         for task in list(self._tasks):
             if (task.job.cancelled or task.job.sequence.closed) and not task.ahead:
                 self._end(task, Cancelled())
-        for task in list(self._tasks) if self._speculation else ():
+        for task in list(self._tasks) if self._drafting() else ():
             self._take_accepted(task)
         if not self._events:
             self.end_drafts()
@@ -161,10 +161,10 @@ class Batcher:
     def draft_early(self, job: Job) -> None:
         """Uses the time that a reader takes over a finished job, if nothing else needs it."""
         sampler, sequence = job.sampler, job.sequence
-        if self._tasks or not (self._speculation and sampler and job.goes_on):
+        if self._tasks or not ((speculation := self._drafting()) and sampler and job.goes_on):
             return
         if sequence.slot is not None and job.goes_on(sampler.history):
-            self._speculation.draft_early(sampler, sequence.slot, sequence.writable)
+            speculation.draft_early(sampler, sequence.slot, sequence.writable)
 
     def land(self) -> None:
         """Waits until no pass is under way. On one device, none outlasts a `step`."""
@@ -172,6 +172,10 @@ class Batcher:
     def _work(self, company: bool) -> None:
         if chosen := self._choose(company):
             self._run(chosen)
+
+    def _drafting(self) -> Speculation | None:
+        """None while it holds no drafts, which spares plain steps most of its cost."""
+        return self._speculation if self._speculation and self._speculation.holds_drafts else None
 
     def _take_accepted(self, task: Task) -> None:
         """Goes on with no pass, for as long as a reply's tokens are those of its draft."""
@@ -204,10 +208,10 @@ class Batcher:
         A choice that fails is left to the job that asks for it.
         """
         further: list[Choice] = []
-        if not (self._speculation and job.sampler and job.goes_on):
+        if not ((speculation := self._drafting()) and job.sampler and job.goes_on):
             return further
         with suppress(Retry, DeviceError):
-            for row in self._speculation.kept_rows(job.sampler):
+            for row in speculation.kept_rows(job.sampler):
                 if not job.goes_on(job.sampler.history):
                     break
                 if not isinstance(choice := self._sample_kept(job, row), Choice):

@@ -50,6 +50,7 @@ class _Drafted(NamedTuple):
     seconds: float
 
 
+_Step = tuple[Sequence[Span], Sequence[Sampler | None], Sequence[int]]  # as `extend` gets it
 _Occasion = tuple[int, int, int]
 
 
@@ -75,9 +76,14 @@ class Speculation:
         self._has_drafts = False  # from a step that has some, until they `have_ended`
         self._plain_steps = 0  # in a row
         self._may_pay = False  # whether the next step is to be planned before its launch
-        self._unplanned: tuple[int, list[Request]] | None = None  # a step's rows and requests
+        self._unplanned: _Step | None = None
         self._early: WeakKeyDictionary[Sampler, tuple[_Occasion, _Drafted]] = WeakKeyDictionary()
         self._started = 0.0
+
+    @property
+    def holds_drafts(self) -> bool:
+        """Unless it does, there is nothing to accept, and no draft to make early."""
+        return bool(self._ahead)
 
     def accept(self, sampler: Sampler, token: int) -> int | None:
         """The kept row with the logits after this token, if it is the next of its reply's draft."""
@@ -125,23 +131,11 @@ class Speculation:
 
         A span has a sampler here if it is the next token of a reply.
         """
-        rows, requests = sum(len(span.ids) for span in spans), {}
-        for index, (span, sampler, end) in enumerate(zip(spans, samplers, ends, strict=True)):
-            if sampler and (most := self._room(rows, span.start, end)):
-                requests[index] = Request(sampler, span.slot, most)
-        extended, self._unplanned = list(spans), None
-        self._plain_steps += bool(requests)
-        if requests and self._plain_steps > _STEPS_BEFORE_REST and not self._may_pay:
-            self._unplanned = rows, list(requests.values())
-        elif requests:
-            asked = list(requests.values())
-            drafts, seconds = self._take_early(rows, asked[0]) or self._timed_draft(rows, asked)
-            lengths = self.policy.lengths(rows, drafts) if drafts else []
-            for index, draft, length in zip(requests, drafts, lengths, strict=False):
-                extended[index] = spans[index].with_draft(draft.tokens[:length], seconds)
-            if any(lengths):
-                self._plain_steps = 0
-                self._ahead.clear()  # the stage keeps the logits of one step
+        self._unplanned = None
+        if self._plain_steps >= _STEPS_BEFORE_REST and not self._may_pay:
+            self._unplanned, extended = (spans, samplers, ends), list(spans)
+        else:
+            extended = self._with_drafts(spans, *self._requests(spans, samplers, ends))
         self._started = self._clock()
         return extended
 
@@ -149,8 +143,8 @@ class Speculation:
         """Called while the device runs the step that `extend` made."""
         self.policy.update_costs()
         if self._unplanned:
-            self._may_pay = self._plan(*self._unplanned) is not None
-            self._unplanned = None
+            (rows, requests), self._unplanned = self._requests(*self._unplanned), None
+            self._may_pay = bool(requests and self._plan(rows, list(requests.values())))
 
     def note(self, spans: Sequence[Span], samplers: Sequence[Sampler | None]) -> None:
         """Takes the step that `extend` made, once it has run."""
@@ -164,6 +158,32 @@ class Speculation:
                 self._ahead[sampler] = deque(verified)
                 self._has_drafts = True
             row += span.outputs
+
+    def _requests(
+        self, spans: Sequence[Span], samplers: Sequence[Sampler | None], ends: Sequence[int]
+    ) -> tuple[int, dict[int, Request]]:
+        """The step's rows, and a request by the index of each span that has room for a draft."""
+        rows, requests = sum(len(span.ids) for span in spans), {}
+        for index, (span, sampler, end) in enumerate(zip(spans, samplers, ends, strict=True)):
+            if sampler and (most := self._room(rows, span.start, end)):
+                requests[index] = Request(sampler, span.slot, most)
+        return rows, requests
+
+    def _with_drafts(
+        self, spans: Sequence[Span], rows: int, requests: dict[int, Request]
+    ) -> list[Span]:
+        extended, asked = list(spans), list(requests.values())
+        if not asked:
+            return extended
+        self._plain_steps += 1
+        drafts, seconds = self._take_early(rows, asked[0]) or self._timed_draft(rows, asked)
+        lengths = self.policy.lengths(rows, drafts) if drafts else []
+        for index, draft, length in zip(requests, drafts, lengths, strict=False):
+            extended[index] = spans[index].with_draft(draft.tokens[:length], seconds)
+        if any(lengths):
+            self._plain_steps = 0
+            self._ahead.clear()  # the stage keeps the logits of one step
+        return extended
 
     def _room(self, rows: int, start: int, end: int) -> int:
         """For drafted tokens after the one at `start`, in a step that has so many rows."""
