@@ -10,9 +10,17 @@ constexpr int DOT_TOKENS = 8;  // the most of one call
 // One token's products with the rows of a task.
 using TaskSums = float[MAX_TASK_ROWS];
 
-// out[t][place] = row . x[t]
+template <class F, int PARTS = READ_STREAMS>
+INLINE RowStreams<PARTS> row_streams(const u8* matrix, int first, int count, int columns) {
+    const auto start = [&](int row) { return first_byte(matrix_row<F>(matrix, columns, row)); };
+    return {start(first), start(first + 1), count};
+}
+
+// out[t][place] = row . x[t]. With 8-bit inputs, it reads ahead in the row's streams, if it has
+// any.
 template <class F, int TOKENS>
-INLINE void dot_row(WeightRow<F> row, const FloatRow* x, int columns, TaskSums* out, int place) {
+INLINE void dot_row(WeightRow<F> row, const FloatRow* x, int columns, TaskSums* out, int place,
+                    RowStreams<>*) {
     Floats8 sums[TOKENS][4] = {};
     for_each_octet<F>(row, columns, [&](u32 column, Floats8 values) {
         UNROLL for (int t = 0; t < TOKENS; t++)
@@ -33,13 +41,14 @@ struct Alternating {
 };
 
 template <class F, int TOKENS>
-INLINE void dot_row(WeightRow<F> row, const Q8Row* x, int columns, TaskSums* out, int place) {
+INLINE void dot_row(WeightRow<F> row, const Q8Row* x, int columns, TaskSums* out, int place,
+                    RowStreams<>* rows) {
     constexpr int GROUPS = BLOCK_GROUPS<F>, SCALES = LANES_OF<BlockScales<F>>;
     using RunSums = Vector<float, 2 * GROUPS>;
     Alternating<Floats8> sums[TOKENS];
     Alternating<RunSums> offsets[TOKENS];
     for_each_block<F>(row, columns, [&](i64 b, auto own, auto minimums, auto codes) INLINE_METHOD {
-        prefetch_past<sizeof(typename F::Block)>(first_byte(row), b);
+        if (rows) rows->read_ahead<sizeof(typename F::Block)>();
         float scales[TOKENS][SCALES];
         UNROLL for (int t = 0; t < TOKENS; t++) {
             if constexpr (F::ZERO || F::HAS_MINIMUM) {
@@ -71,7 +80,8 @@ OUTLINE void dot_tokens(const u8* matrix, int first, int count, const Row* x, in
                         TaskSums* out) {
     Row own[TOKENS];  // which no store can alias
     __builtin_memcpy(own, x, sizeof own);
-    for_rows_in_streams(count, [&](int i) INLINE_METHOD {
-        dot_row<F, TOKENS>(matrix_row<F>(matrix, columns, first + i), own, columns, out, i);
+    auto rows = row_streams<F>(matrix, first, count, columns);
+    rows.for_each_row([&](int i) INLINE_METHOD {
+        dot_row<F, TOKENS>(matrix_row<F>(matrix, columns, first + i), own, columns, out, i, &rows);
     });
 }

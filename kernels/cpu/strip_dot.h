@@ -80,7 +80,7 @@ OUTLINE float dot_rest(const typename F::Block* blocks, const Q8Row& x, int colu
     const int done = columns / SPAN_VALUES * SPAN_VALUES;
     const Q8Row rest = {x.codes + done, x.scales + done / 32, x.sums + done / 16};
     TaskSums sums;
-    dot_row<F, 1>(reinterpret_cast<const u8*>(blocks), &rest, columns - done, &sums, 0);
+    dot_row<F, 1>(reinterpret_cast<const u8*>(blocks), &rest, columns - done, &sums, 0, nullptr);
     return sums[0];
 }
 
@@ -102,6 +102,7 @@ OUTLINE void dot_strips(const u8* matrix, int first, int count, const Q8Row* x, 
     __builtin_assume(tokens > 0);
     const bool overlaps = SPAN_BLOCKS > 1 && ends_with_overlap(columns);
     const int whole = columns / SPAN_VALUES, spans = whole + overlaps;
+    auto rows = row_streams<F, SpanReader<F>::PARTS>(matrix, first, count, columns);
     StripInputs inputs[MOST * MAX_COLUMNS / SPAN_VALUES][SPAN_STRIPS];  // by span, then token
     _Pragma("nounroll") for (int t = 0; t < tokens; t++) {
         order_inputs<F>(x[t], whole, inputs + t, tokens);
@@ -117,11 +118,11 @@ OUTLINE void dot_strips(const u8* matrix, int first, int count, const Q8Row* x, 
     RowPartials partials[MOST];
     Floats sums[MOST] = {};
     SpanReader<F> reader(blocks_of(0), blocks_of(count));
-    for_rows_in_streams<SpanReader<F>::PARTS>(count, [&](int i) INLINE_METHOD {
+    rows.for_each_row([&](int i) INLINE_METHOD {
         const Block *blocks = blocks_of(i), *last_span = blocks_of(i + 1) - SPAN_BLOCKS;
         for (i64 span = 0; span < spans; span++, blocks += SPAN_BLOCKS) {
             if (SPAN_BLOCKS > 1) blocks = lesser(blocks, last_span);
-            prefetch_past<SPAN_BLOCKS * sizeof(Block)>(reinterpret_cast<const u8*>(blocks), 0);
+            rows.template read_ahead<SPAN_BLOCKS * sizeof(Block)>();
             reader.for_each_strip(blocks, [&](int strip, const auto& weights) INLINE_METHOD {
                 for_each_token([&](i64 t) INLINE_METHOD {
                     sums[t] = add_strip<F>(sums[t], weights, inputs[tokens * span + t][strip]);
@@ -185,9 +186,10 @@ OUTLINE void dot_tokens(const u8* matrix, int first, int count, const Row* x, in
                         TaskSums* out) {
     Row own[TOKENS];  // which no store can alias
     __builtin_memcpy(own, x, sizeof own);
-    for_rows_in_streams(count, [&](int i) INLINE_METHOD {
+    auto rows = row_streams<F>(matrix, first, count, columns);
+    rows.for_each_row([&](int i) INLINE_METHOD {
         const u8* row = matrix_row<F>(matrix, columns, first + i);
-        dot_row<Q8_0Span, TOKENS>(row, own, columns, out, i);
+        dot_row<Q8_0Span, TOKENS>(row, own, columns, out, i, &rows);
         if (columns % SPAN_VALUES == 0) return;
         const auto* rest = reinterpret_cast<const Q8_0Span::Block*>(row) + columns / SPAN_VALUES;
         for (int t = 0; t < TOKENS; t++) out[t][i] += dot_rest<F>(rest->blocks, x[t], columns);
