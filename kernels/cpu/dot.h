@@ -16,8 +16,7 @@ INLINE RowStreams<PARTS> row_streams(const u8* matrix, int first, int count, int
     return {start(first), start(first + 1), count};
 }
 
-// out[t][place] = row . x[t]. With 8-bit inputs, it reads ahead in the row's streams, if it has
-// any.
+// out[t][place] = row . x[t]. With 8-bit inputs it reads ahead in `rows`, unless that is null.
 template <class F, int TOKENS>
 INLINE void dot_row(WeightRow<F> row, const FloatRow* x, int columns, TaskSums* out, int place,
                     RowStreams<>*) {
@@ -48,7 +47,8 @@ INLINE void dot_row(WeightRow<F> row, const Q8Row* x, int columns, TaskSums* out
     Alternating<Floats8> sums[TOKENS];
     Alternating<RunSums> offsets[TOKENS];
     for_each_block<F>(row, columns, [&](i64 b, auto own, auto minimums, auto codes) INLINE_METHOD {
-        if (rows) rows->read_ahead<sizeof(typename F::Block)>();
+        constexpr int BYTES = sizeof(typename F::Block);
+        if (rows) rows->read_ahead<BYTES>(first_byte(row) + b * BYTES);
         float scales[TOKENS][SCALES];
         UNROLL for (int t = 0; t < TOKENS; t++) {
             if constexpr (F::ZERO || F::HAS_MINIMUM) {

@@ -26,8 +26,9 @@ constexpr int READ_STREAMS = LANES == 16 ? 4 : 2;
 
 // Rows that are read in so many parts, which take turns a row at a time.
 //
-// Each turn prefetches the next, and goes from part to part with every piece of it. A Xeon then
-// decodes a tenth faster than when each row prefetches only its own part.
+// Each turn prefetches the next, and spreads that over the parts piece by piece. A Xeon then
+// decodes a tenth faster than when each row prefetches only its own part. Small pieces are not
+// spread.
 template <int PARTS = READ_STREAMS>
 class RowStreams {
 public:
@@ -55,12 +56,16 @@ public:
     }
 
     template <int BYTES>
-    INLINE_METHOD void read_ahead() {
+    INLINE_METHOD void read_ahead(const u8* piece) {
+        if (BYTES < LEAST_SPREAD_BYTES) return prefetch_past<BYTES>(piece, 0);
         prefetch_bytes<BYTES>(ahead + pieces % PARTS * part_bytes + pieces / PARTS * BYTES);
         pieces++;
     }
 
 private:
+    // Spreading costs a few instructions a piece. On Zen 3, Q8_0's pieces of 272 bytes gain 5% by
+    // it, most smaller ones lose about 4%, and int8's of 32 bytes lose 10%.
+    static constexpr int LEAST_SPREAD_BYTES = PARTS > 2 ? CACHE_LINE : 4 * CACHE_LINE;
     static constexpr int LEAD = 1024;  // bytes, beyond the next row
 
     const u8* start;

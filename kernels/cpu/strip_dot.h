@@ -122,7 +122,8 @@ OUTLINE void dot_strips(const u8* matrix, int first, int count, const Q8Row* x, 
         const Block *blocks = blocks_of(i), *last_span = blocks_of(i + 1) - SPAN_BLOCKS;
         for (i64 span = 0; span < spans; span++, blocks += SPAN_BLOCKS) {
             if (SPAN_BLOCKS > 1) blocks = lesser(blocks, last_span);
-            rows.template read_ahead<SPAN_BLOCKS * sizeof(Block)>();
+            rows.template read_ahead<SPAN_BLOCKS * sizeof(Block)>(
+                reinterpret_cast<const u8*>(blocks));
             reader.for_each_strip(blocks, [&](int strip, const auto& weights) INLINE_METHOD {
                 for_each_token([&](i64 t) INLINE_METHOD {
                     sums[t] = add_strip<F>(sums[t], weights, inputs[tokens * span + t][strip]);
