@@ -153,8 +153,9 @@ def main(model, draft, device, caches, acceptance, prompt, settling, steps, roun
             stream = workload(context, plain.tokenizer.vocab_size).tolist()
             reply = Reply(stream, prompt, settling, steps)
             reply.warm(plain)
-            speeds = [reply.time(plain)[0] for _ in range(rounds * apart)]
+            speeds = []
             if apart:
+                speeds = [reply.time(plain)[0] for _ in range(rounds)]
                 sessions.close()
 
             is_resident = plan.placement == "resident"
